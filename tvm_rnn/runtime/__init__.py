@@ -1,0 +1,1 @@
+"""Loads and runs built libraries, with NumPy and tvm_ffi alone."""

@@ -1,0 +1,39 @@
+"""The C compiler and linker of the `ziglang` package, which cross-compile with no system toolchain."""
+
+import subprocess
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from tvm_rnn.errors import Error
+
+
+def package_folder(name: str) -> Path:
+    spec = find_spec(name)
+    if spec is None or not spec.submodule_search_locations:
+        raise Error(f"the {name} package is not installed")
+    return Path(spec.submodule_search_locations[0])
+
+
+def zig(*arguments: str | Path, folder: Path) -> None:
+    """Runs one of zig's tools in `folder`."""
+    command = [package_folder("ziglang") / "zig", *arguments]
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise Error(f"zig {arguments[0]} failed: {done.stderr.strip()}")
+
+
+def link_freestanding(source: Path, triple: str, objects: Sequence[str] = (), options: Sequence[str] = ()) -> Path:
+    """Compiles a C file that uses no C library into a shared library beside it.
+
+    The file may include tvm/ffi/c_api.h. Every path is relative, so none ends up in the result.
+    """
+    includes = package_folder("ziglang") / "lib/include", package_folder("tvm_ffi") / "include"
+    flags = "-std=c11 -O1 -fPIC -ffreestanding -fbuiltin -nostdinc -fno-stack-protector -fno-ident -Wall -Werror"
+    compiled, library = source.with_suffix(".o"), source.with_suffix(".so")
+    compiler = ["clang", f"--target={triple}", *flags.split(), *(f"-isystem{folder}" for folder in includes)]
+    zig(*compiler, "-c", source.name, "-o", compiled.name, folder=source.parent)
+    # Binding at load time keeps the dynamic linker, and its lock, out of the first call.
+    linker = ["ld.lld", "-shared", "-z", "now", "-z", "noexecstack", "--gc-sections", "--strip-debug", *options]
+    zig(*linker, compiled.name, *objects, "-o", library.name, folder=source.parent)
+    return library
