@@ -1,0 +1,35 @@
+"""Files that are fetched or compiled once, and kept in the user's cache folder."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from tvm_rnn.errors import Error
+
+
+def cache_folder() -> Path:
+    configured = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (configured if configured.is_absolute() else Path.home() / ".cache") / "tvm-rnn"
+
+
+def cached(name: str, recipe: str, fill: Callable[[Path], object]) -> Path:
+    """A folder that `fill` has filled, once for each `recipe`, however many processes ask at the same time."""
+    folder = cache_folder() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+    if folder.is_dir():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.is_dir():
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)  # left by an interrupted run
+                partial.mkdir()
+                fill(partial)
+                partial.rename(folder)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error}; XDG_CACHE_HOME chooses another cache folder") from error
+    return folder

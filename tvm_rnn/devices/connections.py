@@ -1,0 +1,90 @@
+"""From a device string to sessions: shared ones for nets, and private ones for the tuner."""
+
+import atexit
+import platform
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from tvm_rnn.devices.address import Address, parse_device
+from tvm_rnn.devices.attached import attached_server
+from tvm_rnn.devices.bundle import server_bundle, server_command
+from tvm_rnn.devices.cores import CLUSTERS
+from tvm_rnn.devices.emulator import DEFAULT_CORE, emulated_server, link_to_emulator
+from tvm_rnn.devices.link import Link
+from tvm_rnn.devices.process import ServerProcess
+from tvm_rnn.devices.session import RemoteSession
+from tvm_rnn.devices.sockets import Endpoint
+from tvm_rnn.devices.tracker import count_boards, link_through_tracker
+from tvm_rnn.errors import mismatch, one_of
+
+Opener = Callable[[], RemoteSession]
+
+_shared: dict[tuple[str, str], RemoteSession] = {}
+_locks: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
+
+
+def connect(device: str, cluster: str | None = None) -> RemoteSession:
+    """This process's session with a device. Each call is matched by one `close`."""
+    address, cluster = parse_device(device), _checked(cluster)
+    key = device, cluster
+    with _locks[key]:
+        if key in _shared:
+            if _shared[key].share():
+                return _shared[key]
+            _shared.pop(key).cleanup.close()  # the users of a failed session have no need of its server
+        with ExitStack() as cleanup:
+            session = cleanup.enter_context(_opener(address, cluster))()
+            session.cleanup.push(cleanup.pop_all())
+        _shared[key] = session
+        return session
+
+
+@contextmanager
+def boards(device: str, cluster: str | None = None) -> Iterator[list[Opener]]:
+    """One opener for each of the device's boards. Each call of one gives a new session, for the caller to close."""
+    address, cluster = parse_device(device), _checked(cluster)
+    count = count_boards(address) if address.kind == "tracker" else 1
+    with _opener(address, cluster) as opener:
+        yield [opener] * count
+
+
+@contextmanager
+def own_server(address: Address) -> Iterator[tuple[ServerProcess, Endpoint]]:
+    """Runs our RPC server on a device that is not a tracker."""
+    if address.kind == "emulator":
+        yield emulated_server(address.text, address.name or DEFAULT_CORE)
+    elif address.kind == "local":
+        server = ServerProcess(address.text, server_command(server_bundle(platform.machine())))
+        try:
+            yield server, server.start_serving()
+        finally:
+            server.stop()
+    else:
+        with attached_server(address) as attached:
+            yield attached
+
+
+@contextmanager
+def _opener(address: Address, cluster: str) -> Iterator[Opener]:
+    if address.kind == "tracker":
+        yield lambda: RemoteSession(link_through_tracker(address), cluster, guarded=True)
+    elif address.kind == "emulator":
+        core = address.name or DEFAULT_CORE
+        yield lambda: RemoteSession(link_to_emulator(address.text, core), cluster, core)
+    else:
+        with own_server(address) as (_, endpoint):
+            yield lambda: RemoteSession(Link(address.text, endpoint), cluster)
+
+
+def _checked(cluster: str | None) -> str:
+    if cluster is not None and cluster not in CLUSTERS:
+        raise mismatch("cluster", one_of(CLUSTERS), repr(cluster))
+    return cluster or "big"
+
+
+@atexit.register
+def _remove_tunnels() -> None:
+    for session in _shared.values():
+        session.cleanup.close()

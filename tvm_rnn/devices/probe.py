@@ -1,0 +1,118 @@
+"""Inspects and pins a server's process through probe.c, so that stock servers serve as well as ours."""
+
+import re
+import shutil
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_rnn.devices.cache import cached
+from tvm_rnn.devices.cores import Cluster, choose_cluster, part_in_midr, parts_in_cpuinfo
+from tvm_rnn.devices.link import Handle, Link
+from tvm_rnn.devices.memory import RemoteMemory
+from tvm_rnn.errors import Error
+from tvm_rnn.runtime.cpu import AT_HWCAP, AT_HWCAP2, Cpu, aarch64_cpu, x86_cpu
+from tvm_rnn.toolchain import link_freestanding
+
+SOURCE = Path(__file__).with_name("probe.c")
+TRIPLES = {"aarch64": "aarch64-unknown-linux-android24", "x86_64": "x86_64-linux-gnu"}  # Android's code suits Linux
+
+_last_seen: dict[str, str] = {}  # each device's architecture, tried first: TVM is slow to report a refusal
+
+
+def load_library(link: Link, code: bytes, name: str) -> Handle:
+    def upload_and_load(client: Any) -> Any:
+        client.upload(bytearray(code), name)
+        try:
+            return client.load_module(name)
+        finally:
+            client.remove(name)  # a later upload must not write over code that is in use
+
+    return link.request(upload_and_load, link.client)
+
+
+def find_function(link: Link, library: Handle, name: str) -> Handle:
+    return link.request(lambda module: module.get_function(name), library)
+
+
+class Probe:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.architecture, self._library = _load_probe(link)
+        # QEMU disguises /proc/self, but not this other name for it.
+        self.emulated = bool(re.search(rb"/qemu-[^/\n]*$", self._read("/proc/thread-self/maps", 1 << 18), re.M))
+
+    def cpu(self) -> Cpu:
+        if self.architecture == "x86_64":
+            return x86_cpu(self._read("/proc/cpuinfo").decode())
+        auxiliary = {entry: self._call("auxiliary", entry) % 2**64 for entry in (AT_HWCAP, AT_HWCAP2)}
+        if not auxiliary[AT_HWCAP]:  # the file is the second choice because QEMU can garble it
+            auxiliary = dict(struct.iter_unpack("<QQ", self._read("/proc/self/auxv")))
+        return aarch64_cpu(auxiliary.get(AT_HWCAP, 0), auxiliary.get(AT_HWCAP2, 0))
+
+    def cluster(self, which: str) -> Cluster:
+        allowed = self.allowed_cpus()
+        if self.architecture == "x86_64":
+            return Cluster("host", allowed, [])
+        if self.emulated:  # /proc/cpuinfo may be the host's
+            return choose_cluster(dict.fromkeys(allowed, part_in_midr(self._call("midr"))), {}, which)
+        listed = parts_in_cpuinfo(self._read("/proc/cpuinfo").decode(errors="replace"))
+        parts = {cpu: listed[cpu] for cpu in allowed if cpu in listed} or dict.fromkeys(allowed, (0, 0))
+        return choose_cluster(parts, {cpu: self._clock(cpu) for cpu in parts}, which)
+
+    def allowed_cpus(self) -> list[int]:
+        listed = re.search(rb"Cpus_allowed:\s*(\S+)", self._read("/proc/thread-self/status"))
+        mask = int(listed[1].replace(b",", b""), 16) if listed else (1 << 64) - 1
+        return [cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1]
+
+    def pin(self, cpus: list[int]) -> None:
+        mask = sum(1 << cpu for cpu in cpus).to_bytes((max(cpus) // 64 + 1) * 8, "little")
+        if self._call("pin", self._upload(mask)):
+            raise Error(f"{self._link.name}: cannot pin the session to CPUs {sorted(cpus)}")
+
+    def guard(self) -> None:
+        """Keeps a stock server in service when this session crashes or hangs."""
+        self._call("guard", self._link.endpoint.port)
+
+    def _clock(self, cpu: int) -> int:
+        rate = self._read(f"/sys/devices/system/cpu/cpu{cpu}/cpufreq/cpuinfo_max_freq", 64).strip()
+        return int(rate) if rate.isdigit() else 0
+
+    def _read(self, path: str, limit: int = 1 << 16) -> bytes:
+        contents = RemoteMemory(self._link, (limit,), "uint8")
+        size = self._call("read_file", self._upload(path.encode() + b"\0"), contents.handle)
+        return contents.copy()[:size].tobytes()
+
+    def _upload(self, data: bytes) -> Handle:
+        memory = RemoteMemory(self._link, (len(data),), "uint8")
+        memory[...] = np.frombuffer(data, np.uint8)
+        return memory.handle
+
+    def _call(self, name: str, *arguments: object) -> int:
+        return self._link.request(find_function(self._link, self._library, name), *arguments)
+
+
+def _load_probe(link: Link) -> tuple[str, Handle]:
+    """The only way to learn a stock server's architecture is to see which build it can load."""
+    refusals = []
+    for architecture in sorted(TRIPLES, key=lambda name: name != _last_seen.get(link.name)):
+        code = _compiled_probe(TRIPLES[architecture]).read_bytes()
+        try:
+            library = load_library(link, code, f"probe-{architecture}.so")
+            _last_seen[link.name] = architecture
+            return architecture, library
+        except Error as refusal:
+            if not link.is_open():
+                raise
+            refusals.append(str(refusal).removeprefix(f"{link.name}: "))
+    raise Error(f"{link.name}: expected 64-bit Linux or Android, found a server that loads neither: {refusals[0]}")
+
+
+def _compiled_probe(triple: str) -> Path:
+    def fill(folder: Path) -> None:
+        # Its signal handler and thread outlive the handle to it, so it must never be unloaded.
+        link_freestanding(Path(shutil.copy(SOURCE, folder)), triple, options=["-z", "nodelete"])
+
+    return cached("probe", triple + SOURCE.read_text(), fill) / "probe.so"

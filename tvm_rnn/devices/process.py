@@ -1,0 +1,78 @@
+"""A child process that talks in lines, and ends when its stdin closes, as it does if this process is killed."""
+
+import atexit
+import os
+import secrets
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tvm_rnn.devices.sockets import LOOPBACK, Endpoint, readable
+from tvm_rnn.errors import Error
+
+PREFIX = b"tvm-rnn "  # tells our lines from whatever a login script prints
+START_SECONDS = 60  # long enough to type a password
+STOP_SECONDS = 3
+
+
+class ServerProcess:
+    """Our RPC server, or the ssh or adb that runs it on a board."""
+
+    def __init__(self, name: str, command: Sequence[str], interactive: bool = False) -> None:
+        """An `interactive` process may prompt at the terminal. Any other is out of Ctrl-C's reach."""
+        self._name = name
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
+        pipe = subprocess.PIPE
+        try:
+            self._process = subprocess.Popen(
+                command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self._errors, start_new_session=not interactive
+            )
+        except OSError as error:
+            self._errors.close()
+            raise Error(f"{name}: cannot run {command[0]}: {error.strerror}") from error
+        assert self._process.stdin and self._process.stdout
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        atexit.register(self.stop)
+
+    def start_serving(self) -> Endpoint:
+        """Gives the server a secret key, which keeps the machine's other users and apps out."""
+        key = f"tvm-rnn:{secrets.token_hex(16)}"
+        self.send(key)
+        return Endpoint(LOOPBACK, int(self.receive()), key)
+
+    def send(self, line: str) -> None:
+        with suppress(BrokenPipeError):  # `receive` says why
+            self._stdin.write(f"{line}\n".encode())
+
+    def receive(self) -> str:
+        deadline = time.monotonic() + START_SECONDS
+        line = b""
+        while not (line.endswith(b"\n") and PREFIX in line):
+            if not readable(self._stdout.fileno(), seconds=deadline - time.monotonic()):
+                raise Error(f"{self._name}: no answer in {START_SECONDS} s")
+            if not (byte := self._stdout.read(1)):
+                raise Error(f"{self._name}: {self._complaint()}")
+            line += byte
+        return line.rpartition(PREFIX)[2].decode(errors="replace").strip()
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        self._stdin.close()
+        try:
+            self._process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._stdout.close()
+        self._errors.close()
+
+    def _complaint(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_SECONDS)
+        said = os.pread(self._errors.fileno(), 1 << 16, 0).decode(errors="replace").strip().splitlines()
+        return " ".join(said[-2:]) or "the RPC server ended before it was ready"

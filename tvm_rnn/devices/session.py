@@ -1,0 +1,114 @@
+"""A device behind TVM's RPC, as the runtime sees it."""
+
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from tvm_rnn.devices.link import Handle, Link
+from tvm_rnn.devices.memory import RemoteMemory
+from tvm_rnn.devices.probe import Probe, find_function, load_library
+from tvm_rnn.errors import Error
+
+DEFAULT_TIMEOUT = 600.0  # QEMU is slow
+THREADS_SHARE_CPUS = -3  # TVM's kSpecifyThreadShareAllCore
+
+
+class RemoteSession:
+    """Implements `runtime.session.Session`. It ends when each of its users has closed it."""
+
+    shares_memory = False
+
+    def __init__(self, link: Link, cluster: str, core: str | None = None, guarded: bool = False) -> None:
+        self.name = link.name
+        self.cleanup = ExitStack()  # unwound when the session ends
+        self._link, self._users, self._threads = link, 1, 0
+        try:
+            probe = Probe(link)
+            if guarded:
+                probe.guard()
+            self._cluster = probe.cluster(cluster)
+            probe.pin(self._cluster.cpus)
+            self.cpu, self.emulated, self.core = probe.cpu(), probe.emulated, core or self._cluster.core
+        except BaseException:
+            link.close()
+            raise
+        self.timeout = DEFAULT_TIMEOUT
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that one request may take. A request that takes longer ends the session."""
+        return self._link.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._link.timeout = seconds
+
+    def load(self, path: Path, digest: str, threads: int) -> "RemoteModule":
+        try:
+            code = Path(path).read_bytes()
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from error
+        return RemoteModule(self, self._link, load_library(self._link, code, f"{digest}.so"), threads)
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[RemoteMemory, Handle]:
+        memory = RemoteMemory(self._link, shape, dtype)
+        return memory, memory.handle
+
+    def share(self) -> bool:
+        """Adds a user, unless the session has ended or failed."""
+        if not self._link.is_open():
+            return False
+        with self._link.lock:
+            if self._users:
+                self._users += 1
+            return self._users > 0
+
+    def close(self) -> None:
+        with self._link.lock:
+            self._users = max(self._users - 1, 0)
+            if not self._users:
+                self._link.close()
+                self.cleanup.close()
+
+    def call(self, function: Handle, arguments: Sequence[Any], threads: int) -> Any:
+        with self._link.lock:  # libraries that share the session share its thread pool
+            if threads > 1 and threads != self._threads:
+                self._use_threads(threads)
+            return self._link.request(function, *arguments)
+
+    def _use_threads(self, threads: int) -> None:
+        if not self._threads:
+            # The first list of CPUs fixes the pool's size for good, so it makes room for any later library.
+            everything = self._cluster.cpus + self._cluster.others
+            self._configure_pool(threads, (everything * threads)[: max(threads, len(everything))])
+        self._configure_pool(threads, self._cluster.cpus_for(threads))
+        self._threads = threads
+
+    def _configure_pool(self, threads: int, cpus: list[int]) -> None:
+        listed = self._link.request(self._link.function("ffi.Array"), *map(str, cpus))
+        self._link.request(self._link.function("runtime.config_threadpool"), THREADS_SHARE_CPUS, threads, listed)
+
+
+class RemoteModule:
+    """Implements `runtime.session.Module`. The device unloads it once it and its functions are dropped."""
+
+    def __init__(self, session: RemoteSession, link: Link, library: Handle, threads: int) -> None:
+        self._session, self._link, self._library, self._threads = session, link, library, threads
+
+    def function(self, name: str) -> Callable[..., Any]:
+        function = find_function(self._link, self._library, name)
+        return lambda *arguments: self._session.call(function, arguments, self._threads)
+
+    def time(self, name: str, arguments: Sequence[Any], number: int, repeat: int) -> list[float]:
+        timer = self._link.request(_timer, self._library, name, self._link.device, number, repeat)
+        return list(struct.unpack(f"<{repeat}d", self._session.call(timer, arguments, self._threads)))
+
+
+def _timer(module: Any, name: str, device: Any, number: int, repeat: int) -> Any:
+    """`Module.time_evaluator` with its defaults, but without the closure that would hide the remote function."""
+    make = tvm_ffi.get_global_func("runtime.RPCTimeEvaluator")
+    return make(module, name, device.dlpack_device_type(), device.index, number, repeat, 0, 100, 0, 1, 0, "")
