@@ -68,7 +68,8 @@ class Ssh:
         yield local  # it ends with the master connection
 
     def _command(self, options: Sequence[str], command: str) -> list[str]:
-        return [*self._ssh, *(f"-o{option}" for option in options), "--", self._address.host, command]
+        flags = [f"-o{option}" for option in (*options, "RemoteCommand=none")]
+        return [*self._ssh, *flags, "--", self._address.host, command]
 
 
 class Adb:

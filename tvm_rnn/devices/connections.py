@@ -33,7 +33,7 @@ def connect(device: str, cluster: str | None = None) -> RemoteSession:
         if key in _shared:
             if _shared[key].share():
                 return _shared[key]
-            _shared.pop(key).cleanup.close()  # the users of a failed session have no need of its server
+            _shared.pop(key).end()  # the users of a failed session have no need of its server
         with ExitStack() as cleanup:
             session = cleanup.enter_context(_opener(address, cluster))()
             session.cleanup.push(cleanup.pop_all())
@@ -43,11 +43,20 @@ def connect(device: str, cluster: str | None = None) -> RemoteSession:
 
 @contextmanager
 def boards(device: str, cluster: str | None = None) -> Iterator[list[Opener]]:
-    """One opener for each of the device's boards. Each call of one gives a new session, for the caller to close."""
+    """One opener for each of the device's boards. Each call of one gives a new session, for the caller to close.
+
+    Leaving the context ends any that are still open, which releases the threads that wait on them.
+    """
     address, cluster = parse_device(device), _checked(cluster)
     count = count_boards(address) if address.kind == "tracker" else 1
-    with _opener(address, cluster) as opener:
-        yield [opener] * count
+    with _opener(address, cluster) as opener, ExitStack() as opened:
+
+        def open_session() -> RemoteSession:
+            session = opener()
+            opened.callback(session.end)
+            return session
+
+        yield [open_session] * count
 
 
 @contextmanager
@@ -85,6 +94,6 @@ def _checked(cluster: str | None) -> str:
 
 
 @atexit.register
-def _remove_tunnels() -> None:
+def _end_shared_sessions() -> None:
     for session in _shared.values():
-        session.cleanup.close()
+        session.end()

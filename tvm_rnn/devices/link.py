@@ -9,12 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
 from tvm_rnn.devices.sockets import Endpoint, dial, readable, start_client
 from tvm_rnn.errors import Error
 
 SETUP_SECONDS = 10.0
+LOCAL_VALUES = type(None), int, float, str, bytes, np.ndarray
 
 
 class Handle:
@@ -98,7 +100,7 @@ class Link:
             dropped = tvm_ffi.List([self._objects.pop(self._dropped.pop()) for _ in range(len(self._dropped))])
             dropped.clear()  # runs their destructors in C++, without the GIL
         result = self._resolve(action)(*map(self._resolve, arguments))
-        return self._keep(result) if isinstance(result, tvm_ffi.Object | tvm_ffi.Device) else result
+        return result if isinstance(result, LOCAL_VALUES) else self._keep(result)
 
     def _keep(self, remote: Any) -> Handle:
         handle = Handle(self, next(self._numbers))

@@ -83,8 +83,12 @@ static int shake_hands(int client) {
   char key[KEY_SIZE] = {0};
   if (!receive(client, header, sizeof header) || header[0] != RPC_MAGIC) return 0;
   if (header[1] <= 0 || header[1] >= KEY_SIZE || !receive(client, key, header[1])) return 0;
-  int32_t reply[2] = {strcmp(key, expected_key) ? RPC_MISMATCH : RPC_MAGIC, 0};
-  return send(client, reply, sizeof reply, 0) == sizeof reply && reply[0] == RPC_MAGIC;
+  if (strcmp(key, expected_key)) {
+    send(client, &(int32_t){RPC_MISMATCH}, sizeof(int32_t), 0);
+    return 0;
+  }
+  int32_t welcome[2] = {RPC_MAGIC, 0};  // the server's own key is empty
+  return send(client, welcome, sizeof welcome, 0) == sizeof welcome;
 }
 
 static void run_session(int client) {

@@ -25,6 +25,7 @@ from tvm_rnn.devices.tracker import Tracker
 from tvm_rnn.errors import Error, mismatch
 
 POLL_SECONDS = 0.5
+RETRY_SECONDS = 3
 CLAIM_SECONDS = 5  # how long a client that took the board from the tracker has to turn up
 LONGEST_GREETING = 1024
 
@@ -44,7 +45,7 @@ def serve(tracker: str, key: str, device: str = "local", host: str = LOOPBACK) -
                     offering.run(connection)
             except Error as error:
                 print(f"{error}; trying again", file=sys.stderr)
-                time.sleep(CLAIM_SECONDS)
+                time.sleep(RETRY_SECONDS)
         time.sleep(POLL_SECONDS)  # Ctrl-C also reaches ssh and adb, and may end them first
         raise Error(f"{device}: the device went away")
 

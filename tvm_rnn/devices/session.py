@@ -1,6 +1,7 @@
 """A device behind TVM's RPC, as the runtime sees it."""
 
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,7 +26,8 @@ class RemoteSession:
     def __init__(self, link: Link, cluster: str, core: str | None = None, guarded: bool = False) -> None:
         self.name = link.name
         self.cleanup = ExitStack()  # unwound when the session ends
-        self._link, self._users, self._threads = link, 1, 0
+        self._link, self._threads = link, 0
+        self._users, self._users_lock = 1, threading.RLock()  # the garbage collector may close a net at any point
         try:
             probe = Probe(link)
             if guarded:
@@ -60,19 +62,23 @@ class RemoteSession:
 
     def share(self) -> bool:
         """Adds a user, unless the session has ended or failed."""
-        if not self._link.is_open():
+        with self._users_lock:
+            self._users += 1
+            if self._link.is_open():
+                return True
+            self._users -= 1
             return False
-        with self._link.lock:
-            if self._users:
-                self._users += 1
-            return self._users > 0
 
     def close(self) -> None:
-        with self._link.lock:
-            self._users = max(self._users - 1, 0)
-            if not self._users:
-                self._link.close()
-                self.cleanup.close()
+        with self._users_lock:
+            self._users -= 1
+            if self._users <= 0:
+                self.end()
+
+    def end(self) -> None:
+        """Ends the session for all its users, cutting short a request that another thread is making."""
+        self._link.close()
+        self.cleanup.close()
 
     def call(self, function: Handle, arguments: Sequence[Any], threads: int) -> Any:
         with self._link.lock:  # libraries that share the session share its thread pool

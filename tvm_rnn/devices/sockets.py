@@ -64,7 +64,7 @@ def start_client(connection: socket.socket, key: str) -> rpc.RPCSession:
     deadline = time.monotonic() + CONNECT_SECONDS
     with ThreadPoolExecutor(1) as thread, socket.create_server((LOOPBACK, 0)) as listener:
         listener.settimeout(CONNECT_SECONDS)
-        client = thread.submit(rpc.connect, *listener.getsockname(), key)
+        client = thread.submit(rpc.connect, LOOPBACK, listener.getsockname()[1], key)
         near_end, client_address = listener.accept()
         with keep_lively(near_end):
             relay(near_end, connection, lambda: client.done() or time.monotonic() > deadline, period=0.002)
