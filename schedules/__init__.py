@@ -1,0 +1,1 @@
+"""How each operator runs: packing, tiles, loops and intrinsics. Nothing here knows any framework."""

@@ -1,0 +1,42 @@
+"""Schedules a table lookup: one vectorised row per id."""
+
+from tvm import te, tirx
+
+from tvm_rnn.ops.linear import Embedding, table_row
+from tvm_rnn.schedules.generic import vectorize
+from tvm_rnn.schedules.lowering import lower, schedule_of
+from tvm_rnn.schedules.precision import block_size, narrow
+from tvm_rnn.schedules.product import WORTH_A_THREAD
+from tvm_rnn.schedules.routine import Index, Kernel, Layout, Program, Routine, Signature, ceil_div, smaller
+from tvm_rnn.schedules.settings import Settings
+
+
+def schedule(embedding: Embedding, signature: Signature, settings: Settings, program: Program) -> Kernel:
+    width, constants = embedding.table.shape[1], Layout()
+    values, scales = narrow(embedding.table, settings.precision)
+    row = te.placeholder((width,), str(values.dtype), "row")
+    scale = None if scales is None else te.placeholder(scales.shape[1:], name="scale")
+    bias = None if embedding.bias is None else te.placeholder((width,), name="bias")
+    operands = [tensor for tensor in (row, scale, bias) if tensor is not None]
+    loops = schedule_of([*operands, table_row(row, scale, bias, block_size(width))])
+    vectors = settings.choices.pick("vectors", 2, (1, 2, 4))
+    vectorize(loops, loops.get_loops("y")[0], min(vectors * settings.machine.lanes, block_size(width)))
+    function = lower(loops.mod["main"], settings.machine)
+    # Each operand's start, and the bytes from one id's part of it to the next.
+    arrays = [(constants.store(array), array[0].nbytes) for array in (values, scales) if array is not None]
+    arrays += [] if embedding.bias is None else [(constants.store(embedding.bias), 0)]
+
+    routine = Routine(program)
+    ids, y, weights, _ = routine.pointer("int64"), routine.pointer(), routine.pointer("uint8"), routine.pointer()
+    count, threads = routine.integer(*signature.integers), routine.integer()
+    share = routine.let(ceil_div(count, settings.threads))
+
+    def task(number: Index) -> None:
+        with routine.loop(smaller(share, count - number * share)) as offset:
+            position = number * share + offset
+            parts = [weights + start + ids[position] * size for start, size in arrays]
+            routine.call("row", function, *parts, y + position * width)
+
+    # Copying a value takes about as long as four multiply-adds.
+    routine.tasks(settings.threads, tirx.all(threads > 1, 4 * count * width >= WORTH_A_THREAD), task)
+    return Kernel(routine.finish(), constants)

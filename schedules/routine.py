@@ -1,0 +1,229 @@
+"""Writes the loops around scheduled tensor expressions, as TIR functions that call them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Expr, GlobalVar, PointerType, PrimType
+
+Index = int | Expr
+ALIGNMENT = 64  # a cache line
+
+
+def ceil_div(size: Index, part: Index) -> Index:
+    return (size + part - 1) // part
+
+
+def round_up(size: Index, multiple: int) -> Index:
+    return ceil_div(size, multiple) * multiple
+
+
+def index(value: Index) -> Expr:
+    return tirx.const(int(value), "int64") if isinstance(value, int) else value.astype("int64")
+
+
+def folded(value: Index) -> Index:
+    """A Python integer if the value is known while building."""
+    return int(value) if isinstance(value, tirx.IntImm) else value
+
+
+def smaller(a: Index, b: Index) -> Index:
+    return folded(tirx.min(index(a), index(b)))
+
+
+def larger(a: Index, b: Index) -> Index:
+    return folded(tirx.max(index(a), index(b)))
+
+
+def select(condition: bool | Expr, yes: Index, no: Index) -> Index:
+    if isinstance(folded(condition), int):
+        return yes if folded(condition) else no
+    return tirx.Select(condition, index(yes), index(no))
+
+
+class Program:
+    """The functions of one library. Equal functions are compiled once."""
+
+    def __init__(self) -> None:
+        self.functions: dict[GlobalVar, tirx.PrimFunc] = {}
+        self._names: dict[tvm_ffi.StructuralKey, GlobalVar] = {}
+
+    def add(self, name: str, function: tirx.PrimFunc, exported: bool = False) -> GlobalVar:
+        key = tvm_ffi.StructuralKey([function, exported])
+        if key not in self._names:
+            symbol = self._names[key] = GlobalVar(f"{name}_{len(self._names)}")
+            self.functions[symbol] = function.with_attr("global_symbol", symbol.name_hint) if exported else function
+        return self._names[key]
+
+
+class Layout:
+    """Gives out aligned ranges of one block of bytes: a kernel's scratch, or its constants."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.constants: list[tuple[int, np.ndarray]] = []
+
+    def reserve(self, size: int) -> int:
+        start, self.size = self.size, self.size + round_up(size, ALIGNMENT)
+        return start
+
+    def store(self, array: np.ndarray) -> int:
+        self.constants.append((self.reserve(array.nbytes), array))
+        return self.constants[-1][0]
+
+    def include(self, other: "Layout") -> int:
+        start = self.reserve(other.size)
+        self.constants += [(start + offset, array) for offset, array in other.constants]
+        return start
+
+
+class Signature(NamedTuple):
+    """What one call of an operator passes to its kernel."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    integers: Sequence[Index]  # Python integers where they are known while building
+
+
+@dataclass
+class Kernel:
+    """A function of (inputs, outputs, constants, scratch, integers, threads) that the library's entry calls."""
+
+    function: tirx.PrimFunc
+    constants: Layout = field(default_factory=Layout)
+    scratch: Index = 0  # bytes
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address with C's arithmetic and indexing."""
+
+    routine: "Routine"
+    base: Expr
+    dtype: str
+    offset: Index = 0  # bytes
+
+    def __add__(self, elements: Index) -> "Pointer":
+        return replace(self, offset=self.offset + elements * np.dtype(self.dtype).itemsize)
+
+    def view(self, dtype: str) -> "Pointer":
+        return replace(self, dtype=dtype)
+
+    @property
+    def address(self) -> Expr:
+        return tirx.handle_add_byte_offset(self.base, index(self.offset))
+
+    @property
+    def is_null(self) -> Expr:
+        return tirx.isnullptr(self.base)
+
+    def _element(self, position: Index) -> tirx.Var:
+        buffer = tirx.decl_buffer((1,), self.dtype, "element", layout=None)
+        address = tirx.reinterpret(buffer.data.ty, (self + position).address)
+        self.routine.emit(tirx.DeclBuffer(buffer, data=address))
+        return buffer
+
+    def __getitem__(self, position: Index) -> Expr:
+        return self.routine.let(tirx.BufferLoad(self._element(position), [0]))
+
+    def __setitem__(self, position: Index, value: Index) -> None:
+        value = index(value) if self.dtype == "int64" else value
+        self.routine.emit(tirx.BufferStore(self._element(position), value, [0]))
+
+
+class Routine:
+    """A function under construction. Parameters are declared in order, and each method appends statements."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._parameters: list[tirx.Var] = []
+        self._blocks: list[list[tirx.Stmt]] = [[]]
+
+    def pointer(self, dtype: str = "float32") -> Pointer:
+        self._parameters.append(tirx.Var("pointer", PointerType(PrimType("uint8"))))
+        return Pointer(self, self._parameters[-1], dtype)
+
+    def integer(self, known: Index | None = None) -> Index:
+        """An int64 parameter, which gives way to its value if that is known now."""
+        self._parameters.append(tirx.Var("integer", "int64"))
+        return folded(known) if isinstance(folded(known), int) else self._parameters[-1]
+
+    def finish(self) -> tirx.PrimFunc:
+        # TVM's code for a parallel loop returns a status.
+        return tirx.PrimFunc(self._parameters, self._close(), ret_type=PrimType("int32"))
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, value: Index) -> Index:
+        if isinstance(folded(value), int):
+            return folded(value)
+        name = tirx.Var("value", value.ty)
+        self.emit(tirx.Bind(name, value))
+        return name
+
+    def variable(self, value: Index) -> Pointer:
+        """An int64 on the stack, read and written as `variable[0]`."""
+        buffer = tirx.decl_buffer((1,), "int64", "variable", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        variable = Pointer(self, buffer.data, "int64")
+        variable[0] = value
+        return variable
+
+    @contextmanager
+    def loop(self, count: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Index]:
+        count, position = self.let(count), tirx.Var("i", "int64")
+        once = isinstance(count, int) and count == 1
+        self._blocks.append([])
+        yield 0 if once else position
+        body = self._close()
+        if not isinstance(count, int) or count > 0:
+            self.emit(body if once else tirx.For(position, index(0), index(count), kind, body))
+
+    @contextmanager
+    def when(self, condition: bool | Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body, condition = self._close(), folded(condition)
+        if not isinstance(condition, int):
+            self.emit(tirx.IfThenElse(condition, body, None))
+        elif condition:
+            self.emit(body)
+
+    def call(self, name: str, function: tirx.PrimFunc, *arguments: Pointer | Index) -> None:
+        values = [
+            tirx.reinterpret(parameter.ty, value.address) if isinstance(value, Pointer) else index(value)
+            for parameter, value in zip(function.params, arguments, strict=True)
+        ]
+        self.emit(tirx.Evaluate(tvm.ir.Call(self.program.add(name, function), values, ret_ty=function.ret_type)))
+
+    def copy(self, target: Pointer, source: Pointer, count: Index) -> None:
+        self._extern("memcpy", target.address, source.address, index(count * np.dtype(target.dtype).itemsize))
+
+    def clear(self, target: Pointer, count: Index) -> None:
+        with self.when(count > 0):
+            size = index(count * np.dtype(target.dtype).itemsize)
+            self._extern("memset", target.address, tirx.const(0, "int32"), size)
+
+    def tasks(self, count: int, threaded: bool | Expr, task: Callable[[Index], None]) -> None:
+        """Runs `count` tasks: on TVM's thread pool where `threaded` holds, otherwise one after another."""
+        threaded = False if count == 1 else folded(threaded)
+        with self.when(threaded), self.loop(count, tirx.ForKind.PARALLEL) as number:
+            mode = self.let(tirx.call_extern("int64", "tvm_rnn_flush_denormals"))  # the mode is per thread
+            task(number)
+            self.emit(tirx.Evaluate(tirx.call_extern("void", "tvm_rnn_restore_mode", mode)))
+        serial = not threaded if isinstance(threaded, int) else tirx.Not(threaded)
+        with self.when(serial), self.loop(count) as number:
+            task(number)
+
+    def _extern(self, name: str, *arguments: Expr) -> None:
+        self.emit(tirx.Evaluate(tirx.call_extern(PointerType(PrimType("uint8")), name, *arguments)))
+
+    def _close(self) -> tirx.Stmt:
+        statements = self._blocks.pop() or [tirx.Evaluate(0)]
+        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

@@ -1,0 +1,43 @@
+"""Everything that a schedule may depend on besides its operator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+Choice = TypeVar("Choice", int, str)
+
+
+@dataclass(frozen=True)
+class Machine:
+    neon: bool
+    lanes: int  # float32 values in a vector register
+    registers: int
+    dot: Literal["sdot", "smull", "vnni", "maddubs", "plain"]  # how it multiplies int8
+    in_order: bool = False
+
+
+@dataclass
+class Choices:
+    """The named decisions of one kernel.
+
+    A schedule asks for each by name, giving its options with the default first. Building, searching
+    and applying a tuning record are therefore all the same code.
+    """
+
+    given: Mapping[str, int | str] = field(default_factory=dict)
+    space: dict[str, Sequence[int | str]] = field(default_factory=dict)
+    made: dict[str, int | str] = field(default_factory=dict)
+
+    def pick(self, name: str, default: Choice, options: Sequence[Choice]) -> Choice:
+        ordered = [default, *(option for option in options if option != default)]
+        choice = next((option for option in ordered if option == self.given.get(name)), default)
+        self.space[name], self.made[name] = ordered, choice
+        return choice
+
+
+@dataclass(frozen=True)
+class Settings:
+    machine: Machine
+    precision: str = "fp32"
+    threads: int = 1
+    choices: Choices = field(default_factory=Choices)

@@ -1,0 +1,219 @@
+"""The one time loop, which drives every cell.
+
+Sequences are taken in groups, and time in chunks, so scratch does not grow with either. Within a
+group the longest sequence has slot 0: the sequences still running are always the first slots, and
+advance together as one shrinking batch.
+"""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvm_rnn.ops.cells import Cell
+from tvm_rnn.ops.recurrent import Recurrent
+from tvm_rnn.schedules.cell import CellCode
+from tvm_rnn.schedules.product import WORTH_A_THREAD
+from tvm_rnn.schedules.routine import (
+    Index,
+    Kernel,
+    Layout,
+    Pointer,
+    Program,
+    Routine,
+    Signature,
+    ceil_div,
+    larger,
+    select,
+    smaller,
+)
+from tvm_rnn.schedules.settings import Settings
+
+GROUP = 16  # sequences that share one pass over the weights: enough to make the product compute-bound
+CHUNK_BYTES = 480 * 1024  # the most that a chunk's inputs and their products may take
+
+
+def schedule(layer: Recurrent, signature: Signature, settings: Settings, program: Program) -> Kernel:
+    steps, batch = signature.integers
+    directions = len(layer.cells)
+    known_batch = isinstance(batch, int)
+    regular = known_batch and not {"lengths", "offsets"} & set(signature.inputs)
+
+    # Threads take whole directions and groups if there are any to share out, as those never wait for each other.
+    def group_size(steps: Index, batch: Index) -> tuple[Index, bool | tirx.Expr]:
+        worthwhile = settings.threads > 1 and steps * batch * _work(layer.cells[0]) >= WORTH_A_THREAD
+        groups = larger(ceil_div(batch, GROUP), select(worthwhile, ceil_div(settings.threads, directions), 1))
+        return larger(ceil_div(batch, groups), 1), worthwhile
+
+    size = group_size(steps, batch)[0]
+    slots = size if isinstance(size, int) else min(batch, GROUP) if known_batch else GROUP
+    rows = size if regular and isinstance(size, int) and batch % size == 0 else None
+    chunk = _chunk_rows(layer.cells[0], settings, slots, steps)
+    hoisted_rows = rows * steps if rows and isinstance(steps, int) and 0 < rows * steps <= chunk else None
+
+    constants, scratches = Layout(), [Layout() for _ in layer.cells]
+    codes = [
+        CellCode(cell, settings, Layout(), scratch, slots, rows, known_batch, chunk, hoisted_rows)
+        for cell, scratch in zip(layer.cells, scratches, strict=True)
+    ]
+    workers = 1 if known_batch and batch * directions <= 1 else settings.threads
+
+    routine = Routine(program)
+    tensors = [routine.pointer() for _ in (*signature.inputs, *signature.outputs)]
+    weights, scratch = routine.pointer("uint8"), routine.pointer("uint8")
+    steps, batch, threads = routine.integer(steps), routine.integer(batch), routine.integer()
+    size, worthwhile = group_size(steps, batch)
+    size = routine.let(size)
+    jobs = routine.let(ceil_div(batch, size) * directions)
+    threaded = workers > 1 and tirx.all(threads > 1, worthwhile, jobs > 1)
+    functions = [
+        _Group(layer, signature, code, program, back).finish()
+        for code, back in zip(codes, layer.backwards, strict=True)
+    ]
+    starts = [constants.include(code.constants) for code in codes]
+
+    def worker(number: Index) -> None:
+        with routine.loop(ceil_div(jobs - number, workers)) as turn:
+            job = routine.let(number + turn * workers)
+            first = job // directions * size
+            for direction, function in enumerate(functions):
+                with routine.when(job % directions >= direction), routine.when(job % directions <= direction):
+                    memory = weights + starts[direction], scratch + number * scratches[0].size
+                    where = direction, first, smaller(size, batch - first), select(threaded, 1, threads)
+                    routine.call("time_loop", function, *tensors, *memory, steps, batch, *where)
+
+    routine.tasks(workers, threaded, worker)
+    return Kernel(routine.finish(), constants, workers * scratches[0].size)
+
+
+def _work(cell: Cell) -> int:
+    return cell.hidden.weight.size + (cell.input.weight.size if cell.input else 0)
+
+
+def _chunk_rows(cell: Cell, settings: Settings, slots: int, steps: Index) -> int:
+    """Long chunks reread the input weights less often; short ones keep their products in the first cache."""
+    if isinstance(steps, int) and steps <= 1:
+        return slots
+    row_bytes = 4 * (cell.input_width + cell.gates * cell.units)
+    rows = settings.choices.pick("chunk", 32 if 4 * _work(cell) < 16384 else 128, (16, 32, 64, 128))
+    return max(1, min(rows, max(CHUNK_BYTES // row_bytes, 8)) // slots) * slots
+
+
+class _Group:
+    """Writes the function that runs one group of sequences in one direction, from first state to last."""
+
+    def __init__(self, layer: Recurrent, signature: Signature, code: CellCode, program: Program, back: bool) -> None:
+        self.layer, self.code, self.backwards = layer, code, back
+        routine = self.routine = Routine(program)
+        integral = {"lengths": "int64", "offsets": "int64"}
+        self.inputs = {name: routine.pointer(integral.get(name, "float32")) for name in signature.inputs}
+        self.outputs = {name: routine.pointer() for name in signature.outputs}
+        self.sequences = {name: tensor for name, tensor in self.outputs.items() if not name.endswith("_n")}
+        constants, self.scratch = routine.pointer("uint8"), routine.pointer("uint8")
+        self.steps, self.batch = map(routine.integer, signature.integers)
+        self.direction, self.first = routine.integer(), routine.integer()
+        self.count = routine.integer(1 if code.slots == 1 else code.rows)
+        self.cell = code.bind(routine, constants, self.scratch, threads=routine.integer())
+        self.ragged = bool(integral.keys() & self.inputs.keys())
+        self.order, self.lengths = (
+            self.scratch.view("int64") + code.scratch.reserve(8 * code.slots) // 8 for _ in range(2)
+        )
+
+    def finish(self) -> tirx.PrimFunc:
+        routine = self.routine
+        if self.ragged:
+            self._rank_by_length()
+        self._each_state(self._load_state)
+        longest, per_chunk = self._length(0), routine.let(self.code.chunk // self.count)
+        with routine.loop(ceil_div(longest, per_chunk)) as chunk:
+            start = routine.let(chunk * per_chunk)
+            count = routine.let(smaller(per_chunk, longest - start))
+            self.cell.project(self._each_step(start, count, self._gather))
+            self._each_step(start, count, self._advance)
+        self._each_state(lambda name, state, at, width: routine.copy(self.outputs[f"{name}_n"] + at, state, width))
+        if "lengths" in self.inputs:
+            self._clear_padding()
+        return routine.finish()
+
+    def _rank_by_length(self) -> None:
+        def length(member: Index) -> Index:
+            if "lengths" in self.inputs:
+                return self.inputs["lengths"][self.first + member]
+            return self.inputs["offsets"][self.first + member + 1] - self.inputs["offsets"][self.first + member]
+
+        with self.routine.loop(self.count) as member:
+            own, rank = length(member), self.routine.variable(0)
+            with self.routine.loop(self.count) as other:
+                rank[0] += select(length(other) + select(other < member, 1, 0) > own, 1, 0)
+            self.order[rank[0]], self.lengths[rank[0]] = self.first + member, own
+
+    def _sequence(self, slot: Index) -> Index:
+        return self.order[slot] if self.ragged else self.first + slot
+
+    def _length(self, slot: Index) -> Index:
+        return self.lengths[slot] if self.ragged else self.steps
+
+    def _time(self, slot: Index, step: Index) -> Index:
+        return self._length(slot) - 1 - step if self.backwards else step
+
+    def _row(self, axes: str, slot: Index, time: Index) -> Index:
+        """Where a slot's vector for some time lies in a tensor with these axes."""
+        positions = {"t": time, "b": self._sequence(slot), "d": self.direction}
+        extents = {"t": self.steps, "b": self.batch, "d": len(self.layer.cells)}
+        if "offsets" in self.inputs:
+            positions["t"] += self.inputs["offsets"][positions["b"]]
+            axes = axes.replace("b", "")
+        row: Index = 0
+        for axis in axes:
+            row = row * extents[axis] + positions[axis]
+        return self.routine.let(row)
+
+    def _each_state(self, visit: Callable[[str, Pointer, Index, int], None]) -> None:
+        with self.routine.loop(self.count) as slot:
+            for name, width in self.code.cell.state.items():
+                position = (self.direction * self.batch + self._sequence(slot)) * width
+                visit(name, self.cell.vector(name, slot), position, width)
+
+    def _load_state(self, name: str, state: Pointer, position: Index, width: int) -> None:
+        initial = self.inputs[f"{name}0"]
+        self.routine.clear(state, self.code.padded[name])
+        with self.routine.when(tirx.Not(initial.is_null)):
+            self.routine.copy(state, initial + position, width)
+
+    def _each_step(self, start: Index, count: Index, visit: Callable[[Index, Index, Index], None]) -> Index:
+        """Visits (step, running sequences, first row in the chunk) for a chunk's steps, and counts its rows."""
+        routine, rows = self.routine, self.routine.variable(0)
+        with routine.loop(count) as number:
+            running = self.count
+            if self.ragged and self.code.slots > 1:
+                longer = routine.variable(0)
+                with routine.loop(self.count) as slot:
+                    longer[0] += select(self.lengths[slot] > start + number, 1, 0)
+                running = longer[0]
+            visit(start + number, running, rows[0])
+            rows[0] += running
+        return rows[0]
+
+    def _gather(self, step: Index, running: Index, first_row: Index) -> None:
+        with self.routine.loop(running) as slot:
+            row = self._row(self.layer.input_axes, slot, self._time(slot, step))
+            self.cell.load_input(first_row + slot, self.inputs["x"] + row * self.code.cell.input_width)
+
+    def _advance(self, step: Index, running: Index, first_row: Index) -> None:
+        routine = self.routine
+        if "keep" in self.inputs:
+            with routine.loop(running) as slot:
+                self.cell.scale_state(
+                    slot, self.inputs["keep"] + self._row(self.layer.input_axes, slot, self._time(slot, step))
+                )
+        self.cell.step(step, running, first_row)
+        with routine.loop(running) as slot:
+            row = self._row(self.layer.output_axes, slot, self._time(slot, step))
+            for name, tensor in self.sequences.items():
+                width = self.code.widths[name]
+                routine.copy(tensor + row * width, self.cell.vector(name, slot), width)
+
+    def _clear_padding(self) -> None:
+        with self.routine.loop(self.count) as slot, self.routine.loop(self.steps - self._length(slot)) as late:
+            row = self._row(self.layer.output_axes, slot, self._length(slot) + late)
+            for name, tensor in self.sequences.items():
+                self.routine.clear(tensor + row * self.code.widths[name], self.code.widths[name])

@@ -1,0 +1,83 @@
+"""Writes names, strings and sizes as C. Names come from model files, so none is trusted."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from tvm import tirx
+from tvm.ir import Call
+
+from tvm_rnn.errors import Error
+from tvm_rnn.graph import Dim, UnknownShapeError
+
+_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t"}
+_RESERVED = frozenset(
+    """alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class co_await co_return
+    co_yield compl complex concept const const_cast consteval constexpr constinit continue decltype default delete do
+    double dynamic_cast else enum errno explicit export extern false float for friend goto i386 if inline int linux long
+    mutable namespace new noexcept not not_eq nullptr offsetof operator or or_eq private protected public register
+    reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast stderr stdin stdout
+    struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unix
+    unsigned using virtual void volatile while xor xor_eq""".split()  # noqa: SIM905
+)
+_FORMATS = {
+    tirx.Add: "({} + {})",
+    tirx.Sub: "({} - {})",
+    tirx.Mul: "times({}, {})",
+    tirx.Div: "({} / {})",
+    tirx.Mod: "({} % {})",
+    tirx.FloorDiv: "floor_div({}, {})",
+    tirx.FloorMod: "floor_mod({}, {})",
+    tirx.Min: "smaller({}, {})",
+    tirx.Max: "larger({}, {})",
+    tirx.LT: "({} < {})",
+    tirx.LE: "({} <= {})",
+    tirx.GT: "({} > {})",
+    tirx.GE: "({} >= {})",
+    tirx.EQ: "({} == {})",
+    tirx.NE: "({} != {})",
+    tirx.And: "({} && {})",
+    tirx.Or: "({} || {})",
+}
+
+
+def type_name(dtype: str) -> str:
+    if dtype not in _TYPES and not re.fullmatch(r"u?int(8|16|32|64)", dtype):
+        raise Error(f"unsupported tensor type: {dtype}")
+    return _TYPES.get(dtype, f"{dtype}_t")
+
+
+def identifiers(names: Iterable[str]) -> list[str]:
+    """A distinct identifier for each name. Lower case keeps them clear of macros."""
+    taken: dict[str, None] = {}
+    for name in names:
+        word = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:48].rstrip("_")
+        word = word if word[:1].isalpha() else f"v{word}"
+        word += "_" * (word in _RESERVED or word.endswith("_t"))
+        candidates = (word if number == 1 else f"{word.rstrip('_')}_{number}" for number in range(1, len(taken) + 2))
+        taken[next(candidate for candidate in candidates if candidate not in taken)] = None
+    return list(taken)
+
+
+def string(text: str) -> str:
+    """A string literal that is also safe inside a comment: it has no `*`, `?`, quote or line break."""
+    plain = re.compile(rb"[A-Za-z0-9 _.,:;=+\-/()\[\]']")
+    data = text.encode(errors="replace")
+    return '"' + "".join(chr(byte) if plain.match(bytes([byte])) else f"\\{byte:03o}" for byte in data) + '"'
+
+
+def size(value: Dim, dims: Mapping[tirx.Var, str]) -> str:
+    if isinstance(value, int | tirx.IntImm):
+        return f"{max(int(value), 1 - 2**63)}"
+    if isinstance(value, tirx.Var):
+        if value not in dims:
+            raise UnknownShapeError
+        return dims[value]
+    if isinstance(value, tirx.Cast):
+        return size(value.value, dims)
+    if isinstance(value, tirx.Select | Call):
+        parts = value.args if isinstance(value, Call) else (value.condition, value.true_value, value.false_value)
+        if len(parts) == 3:
+            return "({} ? {} : {})".format(*(size(part, dims) for part in parts))
+    if type(value) not in _FORMATS:
+        raise UnknownShapeError
+    return _FORMATS[type(value)].format(size(value.a, dims), size(value.b, dims))

@@ -1,0 +1,163 @@
+// The entry points of every library: plain C for apps, and TVM FFI for Python and RPC.
+// They check arguments, place buffers and call the kernels in order. They do no arithmetic on tensors.
+#include <stddef.h>
+#include <stdint.h>
+#include <tvm/ffi/c_api.h>
+
+enum { OK, NULL_ARGUMENT, BAD_DIMS, TOO_LARGE, SMALL_WORKSPACE, WRONG_STATE, CANNOT_STREAM, FIRST_CHECK = 16 };
+enum { ALIGNMENT = 64 };
+
+#define EXPORT __attribute__((visibility("default")))
+#define HIDDEN __attribute__((visibility("hidden")))
+#define HELPER static inline __attribute__((unused))
+
+// Sizes saturate instead of overflowing, and are then refused as too large.
+HELPER int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+HELPER int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+HELPER int64_t times(int64_t a, int64_t b) {
+  const int64_t most = INT64_C(1) << 48;
+  int64_t product;
+  return __builtin_mul_overflow(a, b, &product) ? most : smaller(larger(product, -most), most);
+}
+HELPER int64_t floor_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+HELPER int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+HELPER int64_t aligned(int64_t size) { return (size + ALIGNMENT - 1) & -ALIGNMENT; }
+
+HELPER void copy(void *target, const void *source, int64_t size) {
+  if (size) __builtin_memcpy(target, source, size);
+}
+HELPER void *zeros(char *slot, int64_t size) { return __builtin_memset(slot, 0, size); }
+HELPER void *filled(char *slot, int64_t size, int64_t value) {
+  for (int64_t i = 0; i < size / 8; i++) ((int64_t *)slot)[i] = value;
+  return slot;
+}
+
+// Decaying state ends in denormals, which can cost a hundred cycles each. Kernels on other threads call these too.
+#ifdef __aarch64__
+HIDDEN void tvm_rnn_restore_mode(int64_t mode) { __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
+HIDDEN int64_t tvm_rnn_flush_denormals(void) {
+  int64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  tvm_rnn_restore_mode(1 << 24);  // flush to zero, round to nearest, no traps
+  return mode;
+}
+#else
+HIDDEN void tvm_rnn_restore_mode(int64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+HIDDEN int64_t tvm_rnn_flush_denormals(void) {
+  int64_t mode = __builtin_ia32_stmxcsr();
+  tvm_rnn_restore_mode(0x9FC0 | (mode & 0x3F));  // likewise. Changing the sticky flags would stall the pipeline.
+  return mode;
+}
+#endif
+
+__asm__(
+    ".section .rodata.constants, \"a\"\n.balign 64\n.hidden constants\n"
+    "constants: .incbin \"constants.bin\"\n.byte 0\n.previous");
+HIDDEN extern char constants[];
+
+// The generated part. It defines the counts in capitals, the header's interface, and:
+//   place     checks the dimensions, and gives the offset of each slot in the workspace, then its size
+//   describe  gives the shapes of the inputs, outputs and states, and the bytes of each state
+//   execute   calls the kernels
+static int place(const int64_t *dim, int64_t *offset);
+static void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes);
+static int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume,
+                   char *workspace, const int64_t *offset, int64_t threads, int64_t *fault);
+static size_t workspace_size(const int64_t *dim);
+static size_t state_size(const int64_t *dim);
+static int reset(const int64_t *dim, void *state);
+static int run(const int64_t *dim, void **input, void *const *output, void *state, void *workspace, size_t size);
+#include "model.inc"
+
+static int start(const int64_t *dim, void **input, void *const *output, void *const *state, int resume,
+                 void *workspace, size_t size, int64_t threads, int64_t *fault) {
+  int64_t offset[SLOTS + 1];
+  int status = place(dim, offset);
+  if (status) return status;
+  if (size < (size_t)offset[SLOTS] + ALIGNMENT) return SMALL_WORKSPACE;
+  int64_t mode = tvm_rnn_flush_denormals();
+  status = execute(dim, input, output, state, resume, (char *)aligned((intptr_t)workspace), offset, threads, fault);
+  tvm_rnn_restore_mode(mode);
+  return status;
+}
+
+// The C interface. A state is this header, then each layer's vectors.
+typedef struct {
+  int64_t size, started;
+} StateHeader;
+
+static size_t workspace_size(const int64_t *dim) {
+  int64_t offset[SLOTS + 1];
+  return place(dim, offset) ? 0 : offset[SLOTS] + ALIGNMENT;
+}
+
+static size_t state_offsets(const int64_t *dim, int64_t *offset) {
+  int64_t shapes[SHAPE_VALUES + 1], bytes[STATES + 1], size = sizeof(StateHeader);
+  if (!STREAMS || !workspace_size(dim)) return 0;
+  describe(dim, shapes, bytes);
+  for (int i = 0; i < STATES; size += bytes[i++]) offset[i] = size;
+  return size;
+}
+
+static size_t state_size(const int64_t *dim) { return state_offsets(dim, (int64_t[STATES + 1]){0}); }
+
+static int reset(const int64_t *dim, void *state) {
+  StateHeader header = {state_size(dim), 0};
+  if (!header.size) return STREAMS ? BAD_DIMS : CANNOT_STREAM;
+  if (!state) return NULL_ARGUMENT;
+  copy(zeros(state, header.size), &header, sizeof header);
+  return OK;
+}
+
+static int run(const int64_t *dim, void **input, void *const *output, void *state, void *workspace, size_t size) {
+  int64_t fault[2], offset[STATES + 1];
+  if (!workspace) return NULL_ARGUMENT;
+  if (!state) return start(dim, input, output, NULL, 0, workspace, size, 1, fault);
+  if (!STREAMS) return CANNOT_STREAM;
+  StateHeader header;
+  copy(&header, state, sizeof header);
+  int64_t expected = state_offsets(dim, offset);
+  if (!expected || header.size != expected) return expected ? WRONG_STATE : BAD_DIMS;
+  void *vectors[STATES + 1];
+  for (int i = 0; i < STATES; i++) vectors[i] = (char *)state + offset[i];
+  int status = start(dim, input, output, vectors, header.started, workspace, size, 1, fault);
+  if (!status) copy(state, &(StateHeader){expected, 1}, sizeof header);
+  return status;
+}
+
+// The FFI interface, which only our runtime calls. It has checked every shape and type.
+static void *address(const TVMFFIAny *argument) {
+  if (argument->type_index == kTVMFFINone) return NULL;
+  if (argument->type_index == kTVMFFIInt) return (void *)argument->v_int64;
+  const DLTensor *tensor = argument->v_ptr;
+  if (argument->type_index == kTVMFFITensor) tensor = (const DLTensor *)(argument->v_obj + 1);
+  return tensor->data ? (char *)tensor->data + tensor->byte_offset : constants;  // an empty tensor may have no data
+}
+
+static int answer(TVMFFIAny *result, int status) {
+  *result = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = status};
+  return 0;
+}
+
+// plan(dims, sizes) fills `sizes` with the workspace's bytes, then the shapes of the inputs, outputs and states.
+EXPORT int __tvm_ffi_plan(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
+  if (count != 2) return answer(result, NULL_ARGUMENT);
+  int64_t *dim = address(arguments), *sizes = address(arguments + 1), offset[SLOTS + 1], bytes[STATES + 1];
+  int status = place(dim, offset);
+  if (status) return answer(result, status);
+  sizes[0] = offset[SLOTS] + ALIGNMENT;
+  describe(dim, sizes + 1, bytes);
+  return answer(result, OK);
+}
+
+// run(mode, dims, workspace, inputs..., outputs..., states...). Mode 0 has no states, 1 saves them, and 2 also
+// resumes from them. After a failed check, the two values that follow the dims are the culprit and its limit.
+EXPORT int __tvm_ffi_run(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
+  int mode = count ? arguments->v_int64 : 0;
+  if (count != 3 + INPUTS + OUTPUTS + (mode ? STATES : 0)) return answer(result, NULL_ARGUMENT);
+  void *tensors[INPUTS + OUTPUTS + STATES];
+  for (int i = 3; i < count; i++) tensors[i - 3] = address(arguments + i);
+  int64_t *dim = address(arguments + 1);
+  void **state = mode ? tensors + INPUTS + OUTPUTS : NULL, *workspace = address(arguments + 2);
+  return answer(result, start(dim, tensors, tensors + INPUTS, state, mode == 2, workspace, SIZE_MAX, THREADS, dim + DIMS));
+}

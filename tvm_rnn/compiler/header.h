@@ -1,0 +1,51 @@
+/* The C interface of a model compiled by tvm_rnn for $core, in $precision.
+ *
+ * The caller owns all memory. No function allocates, locks or makes a system call, and any number of
+ * threads may run the model at once, each with its own workspace and state.
+ * Tensors are dense, row-major and aligned to their elements. Outputs must not overlap inputs.
+ */
+#ifndef TVM_RNN_${guard}_H
+#define TVM_RNN_${guard}_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The sizes that may change from call to call. If there are none, pass NULL. */
+typedef struct {
+$dims
+} ${name}_dims;
+
+/* An optional input may be NULL. A stream reads initial states only in its first call. */
+typedef struct {
+$inputs
+} ${name}_inputs;
+
+typedef struct {
+$outputs
+} ${name}_outputs;
+
+/* Bytes of scratch for one call, at any alignment, or 0 if the dimensions are refused. */
+size_t ${name}_workspace_size(const ${name}_dims *dims);
+
+/* Bytes of a stream's state, aligned as for float, or 0 if the model cannot stream at these dimensions. */
+size_t ${name}_state_size(const ${name}_dims *dims);
+
+/* Starts a stream afresh. Call it before the first run, and whenever the batch size changes. */
+int ${name}_reset(const ${name}_dims *dims, void *state);
+
+/* Returns 0, or an error code and leaves the state as it was. With a NULL state, the call stands alone. */
+int ${name}_run(const ${name}_dims *dims, const ${name}_inputs *inputs, const ${name}_outputs *outputs,
+    void *state, void *workspace, size_t workspace_size);
+
+/* The text of an error code. */
+const char *${name}_error(int code);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,67 @@
+"""The C interface under a model's own names: its header, and the functions that forward to entry.c."""
+
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from tvm_rnn.compiler import c_text
+from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS
+
+_FORWARDERS = Template("""
+#include "model.h"
+#define DIMS_OF(dims) (dims ? (const int64_t[]){$dims} : (const int64_t[]){$absent})
+EXPORT size_t ${name}_workspace_size(const ${name}_dims *dims) { return workspace_size(DIMS_OF(dims)); }
+EXPORT size_t ${name}_state_size(const ${name}_dims *dims) { return state_size(DIMS_OF(dims)); }
+EXPORT int ${name}_reset(const ${name}_dims *dims, void *state) { return reset(DIMS_OF(dims), state); }
+EXPORT int ${name}_run(const ${name}_dims *dims, const ${name}_inputs *inputs, const ${name}_outputs *outputs,
+                       void *state, void *workspace, size_t size) {
+  if (!inputs || !outputs) return NULL_ARGUMENT;
+  return run(DIMS_OF(dims), (void *[]){$inputs}, (void *[]){$outputs}, state, workspace, size);
+}
+EXPORT const char *${name}_error(int code) {
+  switch (code) {
+$texts
+    default: return "unknown error code";
+  }
+}
+""")
+
+
+class CInterface:
+    def __init__(self, stem: str, manifest: dict[str, Any]) -> None:
+        self.manifest, self.name = manifest, c_text.identifiers([stem])[0].rstrip("_")
+        self.dims = c_text.identifiers(manifest["dims"])
+        self.fields = {side: c_text.identifiers(t["name"] for t in manifest[side]) for side in ("inputs", "outputs")}
+
+    def header(self) -> str:
+        return Template(Path(__file__).with_name("header.h").read_text()).substitute(
+            name=self.name,
+            guard=self.name.upper(),
+            core=self.manifest["target"]["core"],
+            precision=self.manifest["precision"],
+            dims="\n".join(f"  int64_t {dim};" for dim in self.dims or ["unused"]),
+            inputs=self._members("inputs", "const ") or "  const void *unused;",
+            outputs=self._members("outputs", ""),
+        )
+
+    def _members(self, side: str, qualifier: str) -> str:
+        lines = []
+        for field, tensor in zip(self.fields[side], self.manifest[side], strict=True):
+            shape = ", ".join(str(dim).replace("*", "x") for dim in tensor["shape"])
+            note = ", optional" * bool(tensor.get("optional") or tensor.get("state"))
+            comment = f"{c_text.string(tensor['name'])} [{c_text.string(shape)[1:-1]}]{note}"
+            lines.append(f"  {qualifier}{c_text.type_name(tensor['dtype'])} *{field}; /* {comment} */")
+        return "\n".join(lines)
+
+    def forwarders(self) -> str:
+        texts = dict(STATUS_TEXTS)
+        for code, check in enumerate(self.manifest["checks"], FIRST_CHECK):
+            texts[code] = f"{check['name']}: expected {check['expected'].format(limit='the limit')}"
+        return _FORWARDERS.substitute(
+            name=self.name,
+            dims=", ".join([*(f"dims->{dim}" for dim in self.dims), "0"]),
+            absent=", ".join(["-1"] * (len(self.dims) + 1)),
+            inputs=", ".join([*(f"(void *)inputs->{field}" for field in self.fields["inputs"]), "NULL"]),
+            outputs=", ".join(f"outputs->{field}" for field in self.fields["outputs"]),
+            texts="\n".join(f"    case {code}: return {c_text.string(text)};" for code, text in texts.items()),
+        )

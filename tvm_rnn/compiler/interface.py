@@ -1,0 +1,72 @@
+"""What a model takes, gives and carries, as the manifest and the C header describe it."""
+
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from tvm_rnn.compiler.calls import Buffer, CallList, SiteCall
+from tvm_rnn.graph import Dim
+from tvm_rnn.ops.indices import Checked
+from tvm_rnn.ops.recurrent import Recurrent
+
+
+class State(NamedTuple):
+    call: SiteCall
+    vector: str
+
+    @property
+    def final(self) -> Buffer:
+        return self.call.outputs[f"{self.vector}_n"]
+
+
+class Interface:
+    def __init__(self, calls: CallList) -> None:
+        self.calls = calls
+        self.dims: dict[str, tirx.Var] = {
+            name: dim for name, dim in calls.graph.dims.items() if not isinstance(dim, int)
+        }
+        sites = [call for call in calls.calls if isinstance(call, SiteCall)]
+        self.checks = [call for call in sites if isinstance(call.site.operator, Checked)]
+        layers = [(call, call.site.operator) for call in sites if isinstance(call.site.operator, Recurrent)]
+        self.backwards = [call.site.name for call, layer in layers if any(layer.backwards)]
+        self.states = [
+            State(call, vector) for call, layer in layers for vector in layer.cells[0].state if not self.backwards
+        ]
+
+    def manifest(self) -> dict[str, Any]:
+        calls, state_names = self.calls, [f"{state.call.site.name}.{state.vector}" for state in self.states]
+        if len(set(state_names)) < len(state_names):
+            state_names = [f"{name}.{index}" for index, name in enumerate(state_names)]
+        inputs = [
+            _tensor(spec.name, spec.shape, spec.dtype)
+            | {
+                "optional": spec.optional or spec.name not in calls.used,
+                "state": spec.name in calls.used - calls.needed,
+            }
+            for spec in calls.graph.inputs
+        ]
+        return {
+            "dims": list(self.dims),
+            "inputs": inputs,
+            "outputs": [_tensor(name, tensor.shape, tensor.buffer.dtype) for name, tensor in calls.outputs.items()],
+            "states": [
+                _tensor(name, state.final.shape, "float32")
+                for name, state in zip(state_names, self.states, strict=True)
+            ],
+            "backwards": self.backwards,
+            "checks": [{"name": call.site.name, "expected": call.site.operator.expectation} for call in self.checks],  # type: ignore[union-attr]
+        }
+
+
+def describe(dim: Dim) -> int | str:
+    return (
+        dim
+        if isinstance(dim, int)
+        else dim.name
+        if isinstance(dim, tirx.Var)
+        else str(dim).replace("T.int64", "").replace("T.", "")
+    )
+
+
+def _tensor(name: str, shape: Any, dtype: str) -> dict[str, Any]:
+    return {"name": name, "shape": [describe(dim) for dim in shape], "dtype": dtype}

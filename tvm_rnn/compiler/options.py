@@ -1,0 +1,74 @@
+"""The options that `build` and `tune` share, checked once."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm_rnn import arguments, limits, targets
+from tvm_rnn.errors import mismatch
+from tvm_rnn.graph import Shapes
+from tvm_rnn.schedules.precision import PRECISIONS
+
+MOST_THREADS = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    target: targets.Target
+    precision: str = "fp32"
+    threads: int = 1
+    shapes: Shapes = field(default_factory=dict)
+    outputs: list[str] | None = None
+    keep_fp32: list[str] = field(default_factory=list)
+
+
+def checked_options(
+    target: targets.Target, precision: Any, threads: Any, shapes: Any, outputs: Any = None, keep_fp32: Any = None
+) -> Options:
+    if not _is_count(threads := arguments.scalar(threads), MOST_THREADS) or threads < 1:
+        raise mismatch("threads", f"a whole number from 1 to {MOST_THREADS}", repr(threads))
+    precision = arguments.option("precision", precision, PRECISIONS)
+    if precision == "fp16" and target.architecture == "x86_64" and "f16c" not in target.features:
+        raise mismatch("the target of an fp16 library", "one with F16C", target.core)
+    outputs = _names("outputs", outputs)
+    if outputs == []:
+        raise mismatch("outputs", "at least one name", "none")
+    return Options(target, precision, threads, _shapes(shapes), outputs, _names("keep_fp32", keep_fp32) or [])
+
+
+def choose_target(target: Any, device: str | None, os: Any = "linux", cluster: str | None = None) -> targets.Target:
+    """The given target, or else the device's, which is then announced."""
+    os = arguments.option("os", os, ("linux", "android"))
+    if target is not None or device in (None, "local"):
+        return targets.resolve("host" if target is None else target, os)
+    from tvm_rnn import devices
+
+    with closing(devices.connect(device, cluster)) as session:
+        detected = targets.of_device(session.core, session.cpu, os)
+    print(f"target: {detected.core}, detected on {device}", file=sys.stderr)
+    return detected
+
+
+def _is_count(value: Any, most: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and 0 <= value <= most
+
+
+def _shapes(shapes: Any) -> Shapes:
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise mismatch("shapes", "a dict from input names to shapes", type(shapes).__name__)
+    checked = {}
+    for name, shape in (shapes or {}).items():
+        checked[name] = tuple(map(arguments.scalar, shape)) if isinstance(shape, Iterable) else (None,)
+        if not all(_is_count(size, limits.TENSOR_ELEMENTS) for size in checked[name]):
+            raise mismatch(
+                f"the shape of {name!r} in shapes", f"whole numbers up to {limits.TENSOR_ELEMENTS:,}", repr(shape)
+            )
+    return checked
+
+
+def _names(argument: str, names: Any) -> list[str] | None:
+    if names is not None and not isinstance(names, Iterable):
+        raise mismatch(argument, "a list of names", type(names).__name__)
+    return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]

@@ -1,0 +1,113 @@
+"""The stages of a build, in order."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike, environ
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvm_rnn import files, records
+from tvm_rnn.compiler import kernels
+from tvm_rnn.compiler.calls import CallList, flatten
+from tvm_rnn.compiler.interface import Interface
+from tvm_rnn.compiler.link import link
+from tvm_rnn.compiler.options import Options, checked_options, choose_target
+from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.graph import Model, UnknownShapeError
+
+
+def build(
+    model: Model,
+    path: str | PathLike[str],
+    target: Any = None,
+    *,
+    precision: str = "fp32",
+    threads: int = 1,
+    os: str = "linux",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    keep_fp32: Sequence[str] | None = None,
+    device: str | None = None,
+    log: str | PathLike[str] | None = None,
+) -> Path:
+    """Compiles a model into a library, with a C header of the same stem beside it, and returns the library's path.
+
+    `target` defaults to that of `device`, or else to `host`. `keep_fp32` names layers that `precision` leaves alone.
+    """
+    library = files.as_path("path", path)
+    if not library.name or library.suffix.lower() == ".h":
+        raise mismatch("path", "a file name such as model.so", repr(str(path)))
+    options = checked_options(choose_target(target, device, os), precision, threads, shapes, outputs, keep_fp32)
+    with explained(model, options):
+        code, header = link(library.name, *prepare(model, options, log), options)
+    files.replace_files({library.with_suffix(".h"): header.encode(), library: code})
+    return library
+
+
+class Prepared(NamedTuple):
+    """Everything short of machine code."""
+
+    interface: Interface
+    scheduled: kernels.Scheduled
+    manifest: dict[str, Any]
+
+
+def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> Prepared:
+    own = records.read(records.DEFAULT_FOLDER if log is None else files.as_path("log", log))
+    prepared = schedule(call_list(model, options), options, [own, records.read(records.SHIPPED_FOLDER)])
+    if log is not None and not any(records.best(own, layer["workload"]) for layer in prepared.scheduled.layers):
+        setting = f"{options.target.core}, {options.precision} and {options.threads} thread(s)"
+        warnings.warn(f"the log {log} has no record that matches this model for {setting}", stacklevel=3)
+    return prepared
+
+
+def call_list(model: Model, options: Options) -> CallList:
+    if not isinstance(model, Model):
+        raise mismatch("model", "a layer, an operator, or the result of read or from_torch", type(model).__name__)
+    return flatten(model.trace(options.shapes), options.outputs)
+
+
+def schedule(calls: CallList, options: Options, logs: Sequence[Sequence[records.Record]]) -> Prepared:
+    interface, scheduled, target = Interface(calls), kernels.schedule(calls, options, logs), options.target
+    manifest = interface.manifest() | {
+        "target": {
+            "architecture": target.architecture,
+            "core": target.core,
+            "features": sorted(target.features),
+            "os": target.os,
+        },
+        "precision": options.precision,
+        "threads": options.threads,
+        "layers": scheduled.layers,
+    }
+    return Prepared(interface, scheduled, manifest)
+
+
+@contextmanager
+def explained(model: Model, options: Options) -> Iterator[None]:
+    """Turns TVM's complaints about a model into one message, with the `shapes` to pass if those would help."""
+    try:
+        yield
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        if environ.get("TVM_BACKTRACE") == "1":
+            raise
+        lines = str(error).strip().splitlines()
+        reason = (
+            "a shape depends on values" if isinstance(error, UnknownShapeError) else lines[0] if lines else repr(error)
+        )
+        raise Error(f"cannot compile the model: {reason}{_shapes_hint(model, options)}") from error
+
+
+def _shapes_hint(model: Model, options: Options) -> str:
+    free = {
+        name: [1 if isinstance(dim, str) else dim for dim in shape]
+        for name, shape in model.input_shapes().items()
+        if name not in options.shapes and any(isinstance(dim, str) for dim in shape)
+    }
+    flags = " ".join(f"--shapes {name}={','.join(map(str, shape))}" for name, shape in free.items())
+    return (
+        f". Its free dimensions may have to be fixed: pass your sizes as in shapes={free}, or {flags}" if free else ""
+    )

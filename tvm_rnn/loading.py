@@ -1,0 +1,27 @@
+"""Joins the runtime to the devices. Only a remote device brings in TVM itself."""
+
+from os import PathLike
+
+from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.files import as_path
+from tvm_rnn.runtime.local import LocalSession
+from tvm_rnn.runtime.net import Net, open_library
+from tvm_rnn.runtime.session import Session
+
+
+def load(path: str | PathLike[str], device: str = "local") -> Net:
+    """Loads a built library. It is code, so load only one that you trust."""
+    loaded = open_library(as_path("path", path), lambda: connect(device))
+    return Net(loaded, loaded.session.close)
+
+
+def connect(device: str, cluster: str | None = None) -> Session:
+    if not isinstance(device, str):
+        raise mismatch("device", "a string such as local or emulator", repr(device))
+    if device == "local":
+        return LocalSession()
+    try:
+        from tvm_rnn import devices
+    except ImportError as error:
+        raise Error(f"the device {device} needs apache-tvm, which cannot be imported: {error}") from error
+    return devices.connect(device, cluster)

@@ -1,0 +1,187 @@
+"""One time step of each recurrent cell.
+
+A step is one or two phases. A phase multiplies one of the cell's vectors by a matrix, then defines
+new vectors unit by unit. The input's product is not part of it: it needs no state, so it is hoisted.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from tvm import te, tirx
+from tvm.ir import Expr
+
+from tvm_rnn.ops.activations import SIGMOID, TANH, Activation, clip, real
+from tvm_rnn.ops.linear import Dense
+
+
+class Step:
+    """The tensors of one phase, for one sequence. `step[name]` is a vector's latest value."""
+
+    def __init__(self, width: int, padded: int, input_gates: int, gates: int) -> None:
+        self.width, self.padded = width, padded
+        self.x = te.placeholder((input_gates, padded), name="x")  # the input's product, by gate
+        self.product = te.placeholder((gates, padded), name="product")  # this phase's product, by gate
+        self.read: dict[str, te.Tensor] = {}
+        self.defined: dict[str, te.Tensor] = {}
+
+    def __getitem__(self, name: str) -> te.Tensor:
+        if name in self.defined:
+            return self.defined[name]
+        return self.read.setdefault(name, te.placeholder((self.padded,), name=f"old_{name}"))
+
+    def define(self, name: str, unit: Callable[[Expr], Expr]) -> None:
+        def masked(j: Expr) -> Expr:  # padding must stay zero: an infinite input would leave NaN there
+            return unit(j) if self.width == self.padded else tirx.Select(j < self.width, unit(j), real(0))
+
+        self.defined[name] = te.compute((self.padded,), masked, name)
+
+    def gate(self, index: int, j: Expr) -> Expr:
+        return self.x[index, j] + self.product[index, j]
+
+
+class Phase(NamedTuple):
+    source: str  # the vector that is multiplied
+    dense: Dense
+    gates: int
+    update: Callable[[Step], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """The weights of one direction. Gates are blocks of rows, in the order that each subclass gives."""
+
+    input: Dense | None  # None when the input arrives already multiplied
+    hidden: Dense
+    clip: float | None = None  # bounds the argument of every gate's activation
+    activation: Activation = TANH
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # vectors that a step reads by name
+
+    gates = 1
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def units(self) -> int:
+        return len(self.hidden.weight) // self.gates
+
+    @property
+    def input_width(self) -> int:
+        return self.gates * self.units if self.input is None else self.input.weight.shape[1]
+
+    @property
+    def state(self) -> dict[str, int]:
+        """The width of each vector that passes from step to step."""
+        return {"h": self.hidden.weight.shape[1]}
+
+    def phases(self) -> list[Phase]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class RNN(Cell):
+    """h = activation(W x + U h)"""
+
+    def phases(self) -> list[Phase]:
+        return [Phase("h", self.hidden, 1, self._update)]
+
+    def _update(self, step: Step) -> None:
+        step.define("h", lambda j: self.activation(clip(step.gate(0, j), self.clip)))
+
+
+@dataclass(frozen=True, eq=False)
+class GRU(Cell):
+    """Gates z, r, n.
+
+    z, r = gate_activation(W x + U h)
+    n = activation(W x + r * (U h)), or activation(W x + U (r * h)) without `reset_after`
+    h = (1 - z) * n + z * h, with n and h swapped without `z_keeps_state`
+    """
+
+    gate_activation: Activation = SIGMOID
+    reset_after: bool = True
+    z_keeps_state: bool = True
+
+    gates = 3
+
+    @property
+    def kind(self) -> str:
+        return "gru" if self.reset_after else "gru_reset_before"
+
+    def phases(self) -> list[Phase]:
+        if self.reset_after:
+            return [Phase("h", self.hidden, 3, self._reset_after)]
+        weight, bias, split = self.hidden.weight, self.hidden.bias, 2 * self.units
+        gates = Dense(weight[:split], None if bias is None else bias[:split])
+        candidate = Dense(weight[split:], None if bias is None else bias[split:])
+        return [Phase("h", gates, 2, self._reset_state), Phase("reset_h", candidate, 1, self._reset_before)]
+
+    def _reset_after(self, step: Step) -> None:
+        self._gates(step)
+        self._blend(step, lambda j: step.x[2, j] + step["r"][j] * step.product[2, j])
+
+    def _reset_state(self, step: Step) -> None:
+        self._gates(step)
+        step.define("reset_h", lambda j: step["r"][j] * step["h"][j])
+
+    def _reset_before(self, step: Step) -> None:
+        self._blend(step, lambda j: step.x[2, j] + step.product[0, j])
+
+    def _gates(self, step: Step) -> None:
+        step.define("z", lambda j: self.gate_activation(clip(step.gate(0, j), self.clip)))
+        step.define("r", lambda j: self.gate_activation(clip(step.gate(1, j), self.clip)))
+
+    def _blend(self, step: Step, candidate: Callable[[Expr], Expr]) -> None:
+        step.define("n", lambda j: self.activation(clip(candidate(j), self.clip)))
+        z, kept, other = step["z"], step["h"], step["n"]
+        if not self.z_keeps_state:
+            kept, other = other, kept
+        step.define("h", lambda j: (1 - z[j]) * other[j] + z[j] * kept[j])
+
+
+@dataclass(frozen=True, eq=False)
+class LSTM(Cell):
+    """Gates i, f, g, o. The constants `peephole_i`, `peephole_f` and `peephole_o` are P, and optional.
+
+    i, f, o = gate_activation(W x + U h + P * c), where o sees the new c
+    c = f * c + i * activation(W x + U h), with f = 1 - i if `coupled`
+    h = o * output_activation(c), then projection(h)
+    """
+
+    gate_activation: Activation = SIGMOID
+    output_activation: Activation = TANH
+    coupled: bool = False
+    cell_clip: float | None = None
+    projection: Dense | None = None
+    projection_clip: float | None = None
+
+    gates = 4
+
+    @property
+    def state(self) -> dict[str, int]:
+        return {**super().state, "c": self.units}
+
+    def phases(self) -> list[Phase]:
+        projection = [Phase("unprojected", self.projection, 1, self._project)] if self.projection else []
+        return [Phase("h", self.hidden, 4, self._update), *projection]
+
+    def _update(self, step: Step) -> None:
+        def gate(name: str, j: Expr) -> Expr:
+            total = step.gate("ifgo".index(name), j)
+            if f"peephole_{name}" in self.constants:
+                total += step[f"peephole_{name}"][j] * step["c"][j]
+            return (self.activation if name == "g" else self.gate_activation)(clip(total, self.clip))
+
+        def cell(j: Expr) -> Expr:
+            forget = 1 - gate("i", j) if self.coupled else gate("f", j)
+            return clip(forget * step["c"][j] + gate("i", j) * gate("g", j), self.cell_clip)
+
+        step.define("c", cell)
+        output = "unprojected" if self.projection else "h"
+        step.define(output, lambda j: gate("o", j) * self.output_activation(step["c"][j]))
+
+    def _project(self, step: Step) -> None:
+        step.define("h", lambda j: clip(step.product[0, j], self.projection_clip))

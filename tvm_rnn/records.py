@@ -1,0 +1,97 @@
+"""Tuning logs: append-only files of JSON lines, each a set of named choices for one workload."""
+
+import fcntl
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvm_rnn.errors import Error, mismatch
+
+FORMAT = 1
+DEFAULT_FOLDER = Path("tuning_logs")
+SHIPPED_FOLDER = Path(__file__).parent / "tuning_logs"
+
+Workload = dict[str, Any]  # the operator, its widths, the batch class, precision, threads and core
+
+
+class Record(NamedTuple):
+    workload: Workload
+    choices: dict[str, int | str]
+    origin: str  # measured, in seconds, or estimated, in cycles
+    cost: float | None  # None for a candidate that failed
+    default_cost: float  # the default schedule's, taken beside it
+    final: bool  # a run's last comparison, as opposed to a trial
+
+    @property
+    def ratio(self) -> float:
+        return math.inf if self.cost is None else self.cost / self.default_cost
+
+
+def append(folder: Path, record: Record) -> None:
+    line = json.dumps({"format": FORMAT, **record._asdict()}, sort_keys=True).encode() + b"\n"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / f"{record.workload['core']}.jsonl").open("a+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = file.seek(0, os.SEEK_END)
+            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" + line if torn else line)
+    except OSError as error:
+        raise Error(f"cannot write to the log folder {folder}: {error.strerror}") from error
+
+
+def read(folder: Path) -> list[Record]:
+    """Every whole record in a folder, oldest first within a file. Damaged lines are passed over with a warning."""
+    if folder.exists() and not folder.is_dir():
+        raise mismatch(f"log {folder}", "a folder", "a file")
+    records = []
+    for path in sorted(folder.glob("*.jsonl")):
+        try:
+            lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from error
+        parsed = {number: _parse(line, path) for number, line in enumerate(lines, 1) if line.strip()}
+        if damaged := [number for number, record in parsed.items() if record is None]:
+            warnings.warn(
+                f"{path}: passed over {len(damaged)} damaged line(s), the first at line {damaged[0]}", stacklevel=2
+            )
+        records += [record for record in parsed.values() if record]
+    return records
+
+
+def _parse(line: str, path: Path) -> Record | None:
+    def is_cost(value: Any) -> bool:
+        return isinstance(value, int | float) and 0 < value < 1e30
+
+    try:
+        fields = json.loads(line)
+        if fields["format"] > FORMAT:
+            raise Error(f"{path} is from a newer tvm_rnn: expected log format {FORMAT}, found {fields['format']}")
+        record = Record(*(fields[name] for name in Record._fields))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    whole = (
+        isinstance(record.workload, dict)
+        and isinstance(record.choices, dict)
+        and all(isinstance(choice, int | str) for choice in record.choices.values())
+        and record.origin in ("measured", "estimated")
+        and (is_cost(record.cost) or (record.cost is None and not record.final))
+        and is_cost(record.default_cost)
+    )
+    return record if whole else None
+
+
+def best(records: Iterable[Record], workload: Mapping[str, Any]) -> Record | None:
+    """The latest final record, or the best trial of a run that was cut short. Measurements beat estimates.
+
+    A single step and a sequence make different choices, so older final records supply any that the latest lacks.
+    """
+    matching = [record for record in records if record.workload == workload and record.cost is not None]
+    matching = [record for record in matching if record.origin == "measured"] or matching
+    if finals := [record for record in matching if record.final]:
+        return finals[-1]._replace(choices={name: choice for final in finals for name, choice in final.choices.items()})
+    return min(matching, key=lambda record: record.ratio, default=None)

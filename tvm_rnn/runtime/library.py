@@ -1,0 +1,106 @@
+"""The format of a built library: a shared object, then its manifest as JSON, then a trailer.
+
+The trailer holds the manifest's length, the format version, a SHA-256 of all that precedes the hash, and a
+signature. So a library is checked and described, on any machine, without being mapped.
+"""
+
+import hashlib
+import json
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from tvm_rnn.errors import Error
+
+FORMAT = 1
+_SIGNATURE = b"TVM_RNN\n"
+_SIZES = struct.Struct("<QI")  # the manifest's length, and the format version
+_TRAILER = struct.Struct(f"<QI32s{len(_SIGNATURE)}s")
+
+# What a library's functions return, in the order of entry.c. Codes from FIRST_CHECK up are the manifest's checks.
+STATUS_TEXTS = {
+    0: "no error",
+    1: "a pointer that is needed is NULL",
+    2: "the dimensions do not suit the model",
+    3: "a tensor would be too large",
+    4: "the workspace is too small",
+    5: "the state was not reset for these dimensions",
+    6: "a layer runs backwards in time, so the model cannot stream",
+}
+FIRST_CHECK = 16
+
+_TENSOR = {"name": str, "shape": [int | str], "dtype": str}
+_SCHEMA = {
+    "target": {"architecture": str, "core": str, "features": [str], "os": str},
+    "precision": str,
+    "threads": int,
+    "dims": [str],
+    "inputs": [_TENSOR | {"optional": bool, "state": bool}],
+    "outputs": [_TENSOR],
+    "states": [_TENSOR],
+    "backwards": [str],
+    "checks": [{"name": str, "expected": str}],
+    "layers": [{"name": str, "workload": dict, "schedule": str, "choices": dict}],
+}
+
+
+class Library(NamedTuple):
+    manifest: dict[str, Any]
+    digest: str
+
+
+def seal(code: bytes, manifest: dict[str, Any]) -> bytes:
+    text = json.dumps(manifest).encode()
+    body = code + text + _SIZES.pack(len(text), FORMAT)
+    return body + hashlib.sha256(body).digest() + _SIGNATURE
+
+
+def read(path: Path, copy_to: BinaryIO | None = None) -> Library:
+    """Checks a library. A copy made meanwhile holds exactly the bytes that were checked."""
+    try:
+        with path.open("rb") as file:
+            return _read(file, path, copy_to)
+    except OSError as error:
+        raise Error(f"cannot read the library {path}: {error.strerror}") from error
+
+
+def _read(file: BinaryIO, path: Path, copy_to: BinaryIO | None) -> Library:
+    size, start = os.fstat(file.fileno()).st_size, file.read(4)
+    file.seek(max(size - _TRAILER.size, 0))
+    length, version, digest, signature = _TRAILER.unpack(file.read(_TRAILER.size).rjust(_TRAILER.size))
+    if signature != _SIGNATURE:
+        found = "one that is truncated, stripped or not ours" if start == b"\x7fELF" else "another kind of file"
+        raise Error(f"{path}: expected a library built by tvm_rnn, found {found}")
+    if version > FORMAT:
+        raise Error(f"{path} is from a newer tvm_rnn: expected library format {FORMAT}, found {version}")
+
+    checksum, left = hashlib.sha256(), size - len(digest) - len(signature)
+    file.seek(0)
+    while piece := file.read(min(left, 1 << 16)):
+        checksum.update(piece)
+        left -= len(piece)
+        if copy_to:
+            copy_to.write(piece)
+    if checksum.digest() != digest or length > size - _TRAILER.size:
+        raise Error(f"{path} is corrupted: its contents do not match its checksum")
+    file.seek(size - _TRAILER.size - length)
+    return Library(parse_manifest(file.read(length), path), digest.hex())
+
+
+def parse_manifest(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads(text)
+    except (ValueError, RecursionError):
+        manifest = None
+    if not _fits(manifest, _SCHEMA):
+        raise Error(f"{path} is corrupted: its manifest is not of library format {FORMAT}")
+    return manifest
+
+
+def _fits(value: Any, schema: Any) -> bool:
+    if isinstance(schema, dict):
+        return isinstance(value, dict) and all(_fits(value.get(key), part) for key, part in schema.items())
+    if isinstance(schema, list):
+        return isinstance(value, list) and all(_fits(item, schema[0]) for item in value)
+    return isinstance(value, schema)
