@@ -31,6 +31,7 @@ def keep_lively(connection: socket.socket) -> socket.socket:
     """Sends small messages at once, and notices within 15 s a peer that has lost power."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 5}
+    options[socket.TCP_USER_TIMEOUT] = 15_000  # keep-alive rests while data waits to be acknowledged
     for option, value in options.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
     return connection
