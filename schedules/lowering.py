@@ -16,6 +16,7 @@ from tvm_rnn.schedules.settings import Machine
 # The part of TVM's pipeline that a CPU needs. The rest would add a packed calling convention and heap
 # allocation; without it, a function's small buffers stay on the stack, where LLVM makes registers of them.
 _PASSES = (
+    s_tir.transform.CanonicalizeLoop(),
     s_tir.transform.LowerInitBlock(),
     s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
     s_tir.transform.ConvertBlocksToOpaque(),

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
-from tvm.ir import Expr
+from tvm.ir import Call, Expr
 
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.ops.indices import Checked, StepOrder
@@ -62,6 +63,13 @@ def simplified(dim: Dim) -> Dim:
     return int(dim) if isinstance(dim, tirx.IntImm) else dim
 
 
+def typical(size: Dim, dim: int = 16) -> int:
+    """The size when every free dimension is `dim`."""
+    if isinstance(size, int):
+        return size
+    return int(simplified(tvm_ffi.structural_map(size, (tirx.Var, lambda var: tirx.const(dim, var.ty.dtype)))))
+
+
 def shape_of(tensor: Expr) -> list[Dim]:
     if not isinstance(tensor.ty.shape, relax.ShapeExpr):
         raise UnknownShapeError
@@ -71,6 +79,15 @@ def shape_of(tensor: Expr) -> list[Dim]:
 def constant_value(value: Expr) -> np.ndarray | None:
     is_tensor = isinstance(value, tvm.ir.GenericConst) and isinstance(value.ty, relax.TensorType)
     return value.value.numpy() if is_tensor else None
+
+
+def used_variables(value: Expr) -> list[relax.Var]:
+    if isinstance(value, relax.Var):
+        return [value]
+    if isinstance(value, relax.TupleGetItem):
+        return used_variables(value.tuple_value)
+    parts = value.args if isinstance(value, Call) else value.fields if isinstance(value, relax.Tuple) else ()
+    return [variable for part in parts for variable in used_variables(part)]
 
 
 class UnknownShapeError(Exception):

@@ -12,9 +12,9 @@ from tvm import relax, tirx
 from tvm.ir import Call, Expr
 
 from tvm_rnn import limits
-from tvm_rnn.compiler.rewrite import operator_name, rewrite, used_variables
+from tvm_rnn.compiler.rewrite import operator_name, rewrite
 from tvm_rnn.errors import Error, mismatch, one_of
-from tvm_rnn.graph import Dim, Graph, Site, UnknownShapeError, constant_value, shape_of, simplified
+from tvm_rnn.graph import Dim, Graph, Site, UnknownShapeError, constant_value, shape_of, simplified, used_variables
 
 
 @dataclass(eq=False)

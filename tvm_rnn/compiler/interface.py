@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import tvm_ffi
 from tvm import tirx
 
 from tvm_rnn.compiler.calls import Buffer, CallList, SiteCall
-from tvm_rnn.graph import Dim
+from tvm_rnn.graph import Dim, simplified, typical
 from tvm_rnn.ops.indices import Checked
 from tvm_rnn.ops.recurrent import Recurrent
 
@@ -47,6 +48,7 @@ class Interface:
         ]
         return {
             "dims": list(self.dims),
+            "implied": self._implied(),
             "inputs": inputs,
             "outputs": [_tensor(name, tensor.shape, tensor.buffer.dtype) for name, tensor in calls.outputs.items()],
             "states": [
@@ -56,6 +58,17 @@ class Interface:
             "backwards": self.backwards,
             "checks": [{"name": call.site.name, "expected": call.site.operator.expectation} for call in self.checks],  # type: ignore[union-attr]
         }
+
+    def _implied(self) -> list[dict[str, Any]]:
+        """What a dimension must equal, for when its input is absent. Exporters often give one batch size several names."""
+        pairs = []
+        for sizes in self.calls.equal_sizes:
+            for size, other in sizes, sizes[::-1]:
+                for name, dim in self.dims.items():
+                    factor = typical(size, 1)
+                    if factor and tvm_ffi.structural_equal(simplified(size - factor * dim), 0):
+                        pairs.append({"dim": name, "equals": describe(simplified(other // factor))})
+        return pairs
 
 
 def describe(dim: Dim) -> int | str:

@@ -4,15 +4,10 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import tvm_ffi
-from tvm import tirx
-
 from tvm_rnn.compiler.calls import Buffer, CallList
 from tvm_rnn.compiler.kernels import Step
-from tvm_rnn.graph import Dim, simplified
+from tvm_rnn.graph import typical
 from tvm_rnn.schedules.routine import Layout
-
-_TYPICAL_DIM = 16  # stands in for free dimensions when comparing sizes
 
 
 @dataclass
@@ -74,9 +69,3 @@ def _take_slot(slots: list[list[Buffer]], free: list[int], buffer: Buffer) -> in
     free.remove(slot)
     slots[slot].append(buffer)
     return slot
-
-
-def typical(size: Dim, dim: int = _TYPICAL_DIM) -> int:
-    if isinstance(size, int):
-        return size
-    return int(simplified(tvm_ffi.structural_map(size, (tirx.Var, lambda var: tirx.const(dim, var.ty.dtype)))))

@@ -12,7 +12,7 @@ from tvm.ir import Call, Expr, Op
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from tvm_rnn.compiler.convolutions import convolution
-from tvm_rnn.graph import Graph, constant_value, shape_of
+from tvm_rnn.graph import Graph, constant_value, shape_of, used_variables
 from tvm_rnn.ops.linear import Dense, Embedding
 
 _CONVOLUTIONS = {f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")}
@@ -24,20 +24,13 @@ def rewrite(graph: Graph) -> None:
     rewriter = _Rewriter(graph, main)
     graph.builder = rewriter.builder_
     graph.builder.update_func(graph.module.get_global_var("main"), rewriter.visit_expr(main))
+    if rewriter.failures:
+        raise rewriter.failures[0]
     graph.module = graph.builder.get()
 
 
 def operator_name(value: Any) -> str:
     return value.op.name.removeprefix("relax.") if isinstance(value, Call) and isinstance(value.op, Op) else ""
-
-
-def used_variables(value: Expr) -> list[relax.Var]:
-    if isinstance(value, relax.Var):
-        return [value]
-    if isinstance(value, relax.TupleGetItem):
-        return used_variables(value.tuple_value)
-    parts = value.args if isinstance(value, Call) else value.fields if isinstance(value, relax.Tuple) else ()
-    return [variable for part in parts for variable in used_variables(part)]
 
 
 @mutator
@@ -51,12 +44,20 @@ class _Rewriter(PyExprMutator):
         # How to redo each product with a bias added, and the axis of its outputs.
         self.products: dict[relax.Var, tuple[Callable[[np.ndarray], Expr], int]] = {}
         self.binding: relax.Var | None = None
+        self.failures: list[Exception] = []
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         self.binding = binding.var
         super().visit_var_binding_(binding)
 
     def visit_call_(self, original: Call) -> Expr:
+        try:
+            return self._rewritten(original)
+        except Exception as error:  # raised once the function is complete, as TVM logs an unfinished one
+            self.failures.append(error)
+            return original
+
+    def _rewritten(self, original: Call) -> Expr:
         call, name = self.builder_.normalize(self.visit_expr_post_order(original)), operator_name(original)
         known = [self.constants.get(argument, constant_value(argument)) for argument in original.args]
         if _only_reshapes(name, call):
@@ -67,14 +68,16 @@ class _Rewriter(PyExprMutator):
         if name == "permute_dims" and known[0] is not None:
             self.constants[self.binding] = known[0].transpose(_permutation(call))
         if name == "add":
-            return self._with_bias(original, known) or call
+            return self._with_bias(original, call, known)
         if name == "nn.batch_norm" and all(array is not None for array in known[1:]):
             return _batch_norm(call, known[1:])
         if len(known) == 2 and all(array is None or array.dtype == np.float32 for array in known):
-            return self._with_weights(name, call, *known) or call
+            call = self._with_weights(name, call, *known)
+        if operator_name(call) == "take" and call.attrs.mode == "fast":  # which logs a warning, though ids are checked
+            return relax.op.take(*call.args, call.attrs.axis, mode="clip")
         return call
 
-    def _with_weights(self, name: str, call: Call, left: np.ndarray | None, right: np.ndarray | None) -> Expr | None:
+    def _with_weights(self, name: str, call: Call, left: np.ndarray | None, right: np.ndarray | None) -> Expr:
         graph, (a, b) = self.graph, call.args
         label = graph.label(self.binding, name)
         if name == "take" and left is not None and right is None and left.ndim == 2 and call.attrs.axis == 0:
@@ -90,20 +93,20 @@ class _Rewriter(PyExprMutator):
         if name in _CONVOLUTIONS and left is None and right is not None:
             axis = str(call.attrs.out_layout).index("C") - call.ty.ndim
             return self._product(lambda bias: convolution(graph, label, call, right, bias), axis)
-        return None
+        return call
 
     def _product(self, make: Callable[[Any], Expr], axis: int) -> Expr:
         self.products[self.binding] = make, axis
         return make(None)
 
-    def _with_bias(self, add: Call, known: list[np.ndarray | None]) -> Expr | None:
+    def _with_bias(self, add: Call, call: Call, known: list[np.ndarray | None]) -> Expr:
         for product, bias in zip(add.args, known[::-1], strict=True):
             if bias is not None and product in self.products and self.uses[product] == 1:
                 make, axis = self.products[product]
                 along_outputs = bias.ndim >= -axis and bias.shape[axis] == bias.size == shape_of(product)[axis]
                 if along_outputs and bias.ndim <= product.ty.ndim:
                     return make(bias.ravel())
-        return None
+        return call
 
 
 def _permutation(call: Call) -> list[int]:

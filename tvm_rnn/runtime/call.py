@@ -54,9 +54,8 @@ class Call:
 
     def __init__(self, loaded: Loaded, shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int]) -> None:
         self._loaded, manifest = loaded, loaded.manifest
-        dims = checks.all_sizes(manifest["dims"], manifest["inputs"], sizes)
-        self._dims, dims_handle = loaded.session.allocate((len(dims) + 2,), "int64")  # then room for a fault
-        self._dims[...] = np.array([*dims, 0, 0], np.int64)
+        self._dims, dims_handle = loaded.session.allocate((len(sizes) + 2,), "int64")  # then room for a fault
+        self._dims[...] = np.array([*sizes.values(), 0, 0], np.int64)
         self.bytes, (expected, self.output_shapes, self.state_shapes) = self._plan(dims_handle, sizes)
         for name, found in shapes.items():
             if found != expected[name]:
@@ -158,7 +157,7 @@ class Calls:
         shapes = {name: array.shape for name, array in arrays.items()}
         key = tuple(shapes.items()), tuple((held or {}).items())
         if key not in self._calls:
-            sizes = checks.free_sizes(self._loaded.manifest["inputs"], {**(held or {}), **shapes})
+            sizes = checks.all_sizes(self._loaded.manifest, {**(held or {}), **shapes})
             if len(self._calls) >= self._MOST or sum(call.bytes for call in self._calls.values()) > self._MOST_BYTES:
                 self._calls.clear()
             self._calls[key] = Call(self._loaded, shapes, sizes)

@@ -64,12 +64,19 @@ def free_sizes(specs: Sequence[Spec], shapes: Mapping[str, tuple[int, ...]], rol
     return sizes
 
 
-def all_sizes(dims: Sequence[str], specs: Sequence[Spec], sizes: Mapping[str, int]) -> list[int]:
-    for dim in dims:
+def all_sizes(manifest: Spec, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """The value of every free dimension, in the library's order, for inputs of these shapes."""
+    sizes = free_sizes(manifest["inputs"], shapes)
+    for rule in manifest["implied"]:
+        if isinstance(size := sizes.get(rule["equals"], rule["equals"]), int):
+            sizes.setdefault(rule["dim"], size)
+    for dim in manifest["dims"]:
         if dim not in sizes:
-            owner = next(spec["name"] for spec in specs if dim in spec["shape"])
-            raise Error(f"the size of {dim!r} is unknown: pass the input {owner!r}")
-    return [sizes[dim] for dim in dims]
+            owner = next(spec["name"] for spec in manifest["inputs"] if dim in spec["shape"])
+            raise Error(
+                f"the size of {dim!r} is unknown: pass the input {owner!r}, or fix it with `shapes` when building"
+            )
+    return {dim: sizes[dim] for dim in manifest["dims"]}
 
 
 def shape_text(shape: Sequence[int | str]) -> str:

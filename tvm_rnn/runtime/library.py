@@ -36,6 +36,7 @@ _SCHEMA = {
     "precision": str,
     "threads": int,
     "dims": [str],
+    "implied": [{"dim": str, "equals": int | str}],
     "inputs": [_TENSOR | {"optional": bool, "state": bool}],
     "outputs": [_TENSOR],
     "states": [_TENSOR],

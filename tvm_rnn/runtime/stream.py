@@ -163,12 +163,9 @@ class CarryingStream(Stream):
         return call, self._carry_over(call, outputs)
 
     def _first_state(self, arrays: dict[str, np.ndarray]) -> dict[str, Held]:
-        sizes = checks.free_sizes(
-            self._loaded.manifest["inputs"], {name: array.shape for name, array in arrays.items()}
-        )
+        sizes = checks.all_sizes(self._loaded.manifest, {name: array.shape for name, array in arrays.items()})
         state = {}
         for spec in self._specs:
-            checks.all_sizes([dim for dim in spec["shape"] if isinstance(dim, str)], [spec], sizes)
             zeros = np.zeros([sizes.get(dim, dim) for dim in spec["shape"]], spec["dtype"])
             state[spec["name"]] = self._hold(arrays.get(spec["name"], zeros))
         return state

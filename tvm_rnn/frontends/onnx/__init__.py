@@ -1,0 +1,9 @@
+"""ONNX files."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxslim and `verify` import ONNX Runtime
+
+from tvm_rnn.frontends.onnx.model import read
+
+__all__ = ["read"]
