@@ -154,8 +154,10 @@ class Routine:
         return folded(known) if isinstance(folded(known), int) else self._parameters[-1]
 
     def finish(self) -> tirx.PrimFunc:
-        # TVM's code for a parallel loop returns a status.
-        return tirx.PrimFunc(self._parameters, self._close(), ret_type=PrimType("int32"))
+        # No count here is negative, so the machine's own division will do.
+        divisions = (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)), (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b))
+        body = tvm_ffi.structural_map(self._close(), list(divisions))
+        return tirx.PrimFunc(self._parameters, body, ret_type=PrimType("int32"))  # a parallel loop returns a status
 
     def emit(self, statement: tirx.Stmt) -> None:
         self._blocks[-1].append(statement)

@@ -1,6 +1,6 @@
 """Schedules every call of a model, with the tuning record that fits it or else the defaults."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Scheduled:
     program: Program = field(default_factory=Program)
     steps: list[Step] = field(default_factory=list)
     layers: list[dict[str, Any]] = field(default_factory=list)  # what `inspect` reports
+    spaces: list[Mapping[str, Sequence[int | str]]] = field(default_factory=list)  # each layer's options
 
 
 def workload(site: Site, options: Options) -> records.Workload | None:
@@ -83,6 +84,7 @@ def _site(call: SiteCall, options: Options, logs: Sequence[Sequence[records.Reco
     if key:
         origin = record.origin if record else "default"
         result.layers.append({"name": site.name, "workload": key, "schedule": origin, "choices": choices.made})
+        result.spaces.append(choices.space)
     symbol = result.program.add("kernel", kernel.function, exported=True).name_hint
     scratch = Buffer([kernel.scratch], "uint8")
     return Step(

@@ -1,10 +1,10 @@
 """Boards, phones and the emulator, all reached through TVM's RPC protocol."""
 
-from tvm_rnn.devices.cache import cache_folder
+from tvm_rnn.devices.cache import cache_folder, cached
 from tvm_rnn.devices.connections import boards, connect
 from tvm_rnn.devices.emulator import emulator_command
 from tvm_rnn.devices.serving import serve
 from tvm_rnn.devices.session import RemoteSession
 from tvm_rnn.devices.tracker import list_boards
 
-__all__ = ["RemoteSession", "boards", "cache_folder", "connect", "emulator_command", "list_boards", "serve"]
+__all__ = ["RemoteSession", "boards", "cache_folder", "cached", "connect", "emulator_command", "list_boards", "serve"]

@@ -1,0 +1,45 @@
+"""`inspect`."""
+
+from pathlib import Path
+from typing import Any
+
+from tvm_rnn.cli.report import Report, table
+from tvm_rnn.runtime import library
+from tvm_rnn.runtime.inputs import shape_text
+
+
+def inspect(file: str, **options: Any) -> Report:
+    is_model = Path(file).suffix.lower() in (".onnx", ".param", ".tflite")
+    manifest = _manifest_of_model(file, **options) if is_model else library.read(Path(file)).manifest
+    target = manifest["target"]
+    lines = [
+        f"target: {target['core']} ({target['architecture']}, {target['os']}), {manifest['precision']}, {manifest['threads']} thread(s)"
+    ]
+    for side in "inputs", "outputs", "states":
+        rows = [
+            (t["name"], t["dtype"], shape_text(t["shape"]), "optional" * bool(t.get("optional")))
+            for t in manifest[side]
+        ]
+        lines += [f"{side}:", *table(rows, "  ")] if rows else []
+    return Report(manifest, lines + layer_lines(manifest))
+
+
+def layer_lines(manifest: dict[str, Any]) -> list[str]:
+    keys = "operator", "widths", "precision"
+    rows = [(layer["name"], *map(layer["workload"].get, keys), layer["schedule"]) for layer in manifest["layers"]]
+    return ["layers:", *table([("name", *keys, "schedule"), *rows], "  ")] if rows else []
+
+
+def _manifest_of_model(
+    file: str, target: Any, precision: str, threads: int, shapes: Any, keep_fp32: Any, log: Any
+) -> dict[str, Any]:
+    """What `build` would record. The compiler is imported only here, as a board may not have it."""
+    from tvm_rnn import frontends
+    from tvm_rnn.compiler import options, pipeline
+
+    model = frontends.read(file)
+    checked = options.checked_options(
+        options.choose_target(target, None), precision, threads, dict(shapes or {}), None, keep_fp32
+    )
+    with pipeline.explained(model, checked):
+        return pipeline.prepare(model, checked, log).manifest

@@ -1,0 +1,46 @@
+"""What a command has to say."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvm_rnn.errors import mismatch, one_of, optional_module
+from tvm_rnn.files import replace_files
+
+_IMAGES = ".png", ".svg", ".pdf"
+
+
+class Report(NamedTuple):
+    data: Any  # for --json
+    lines: Sequence[str]
+    failure: str = ""
+
+
+def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return [
+        indent + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def check_plot(path: str | None) -> None:
+    """Refuses before the work is done, not after."""
+    if path is not None:
+        optional_module("matplotlib", "plot")
+        if Path(path).suffix.lower() not in _IMAGES:
+            raise mismatch("the extension of --plot", one_of(_IMAGES), repr(Path(path).suffix))
+
+
+@contextmanager
+def chart(path: str, x_label: str, y_label: str) -> Iterator[Any]:
+    figure = optional_module("matplotlib.figure", "plot").Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    yield axes
+    axes.legend()
+    image = io.BytesIO()
+    figure.savefig(image, format=Path(path).suffix[1:].lower())
+    replace_files({Path(path): image.getvalue()})

@@ -1,0 +1,87 @@
+"""`run` and `bench`."""
+
+import io
+import sys
+import warnings
+import zipfile
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_rnn import loading
+from tvm_rnn.cli.report import Report, table
+from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.files import replace_files
+from tvm_rnn.runtime.call import Calls
+from tvm_rnn.runtime.inputs import checked_inputs, free_sizes, shape_text
+from tvm_rnn.runtime.net import open_library
+
+
+def read_arrays(path: str) -> dict[str, np.ndarray]:
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            return dict(arrays)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
+        raise mismatch(
+            path, "an .npz file of numeric arrays by input name", f"another kind of file ({error})"
+        ) from error
+
+
+def made_up_inputs(manifest: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Floats from 0 to 1 and integer zeros, with a batch of 1 and 16 of any other free dimension."""
+    specs, rng = manifest["inputs"], np.random.default_rng(0)
+    for name in set(shapes) - {spec["name"] for spec in specs}:
+        raise mismatch("an input name in shapes", one_of(spec["name"] for spec in specs), repr(name))
+    sizes = free_sizes(specs, shapes)
+    for dim in manifest["dims"]:
+        implied = (sizes.get(rule["equals"], rule["equals"]) for rule in manifest["implied"] if rule["dim"] == dim)
+        sizes.setdefault(
+            dim, next((size for size in implied if isinstance(size, int)), 1 if "batch" in dim.lower() else 16)
+        )
+    arrays = {
+        spec["name"]: rng.random([sizes.get(dim, dim) for dim in spec["shape"]]).astype(spec["dtype"])
+        for spec in specs
+        if not spec["optional"]
+    }
+    print(
+        "made-up inputs: " + ", ".join(f"{name} {shape_text(a.shape)}" for name, a in arrays.items()), file=sys.stderr
+    )
+    return arrays
+
+
+def run(library: str, input: str | None, output: str, device: str) -> Report:
+    inputs = read_arrays(input) if input else {}
+    with loading.load(library, device) as net:
+        outputs = net.run(inputs)
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:  # np.savez would take an output named "file" for its own argument
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+    replace_files({Path(output): content.getvalue()})
+    shapes = {name: list(array.shape) for name, array in outputs.items()}
+    return Report({"output": output, "shapes": shapes}, [*table(list(shapes.items())), f"wrote {output}"])
+
+
+def bench(library: str, input: str | None, shapes: Any, runs: int | None, device: str, cluster: str | None) -> Report:
+    if runs is not None and not 0 < runs <= 10**7:
+        raise mismatch("--runs", "a number from 1 to 10,000,000", runs)
+    loaded = open_library(Path(library), lambda: loading.connect(device, cluster))
+    with closing(loaded.session):
+        given = read_arrays(input) if input else made_up_inputs(loaded.manifest, dict(shapes or {}))
+        inputs = checked_inputs(loaded.manifest["inputs"], given)
+        call = Calls(loaded).get(inputs)
+        call.feed(inputs)
+        call.run()  # so that a refused call is reported, not timed
+        call.feed(inputs)
+        runs = runs or int(np.clip(1 / max(min(call.time(1, 2)), 1e-9), 10, 10_000))
+        median, p99 = np.percentile(call.time(1, runs), [50, 99]) * 1e6
+        if emulated := getattr(loaded.session, "emulated", False):
+            warnings.warn("the device is emulated, so its times say nothing about real hardware", stacklevel=1)
+    data = {"device": device, "emulated": emulated, "runs": runs, "median_us": median, "p99_us": p99}
+    return Report(data, [f"median {median:,.1f} us, p99 {p99:,.1f} us, over {runs:,} runs on {device}"])

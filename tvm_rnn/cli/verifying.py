@@ -1,0 +1,146 @@
+"""`verify`: a library's error against the model's own runtime, or else against our float32 build."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tvm_rnn
+from tvm_rnn.cli.report import Report, chart, check_plot, table
+from tvm_rnn.cli.running import made_up_inputs, read_arrays
+from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.graph import Model
+from tvm_rnn.runtime import library as library_format
+from tvm_rnn.runtime.inputs import all_sizes, checked_inputs
+
+Arrays = dict[str, np.ndarray]
+_FP32_TOLERANCE = 1e-3  # times an output's largest value, if that exceeds 1
+
+
+def verify(
+    model: str, library: str, input: str | None, carry: Any, tolerance: float | None, device: str, plot: str | None
+) -> Report:
+    check_plot(plot)
+    if tolerance is not None and not tolerance >= 0:
+        raise mismatch("--tolerance", "a number of at least 0", tolerance)
+    if carry and not input:
+        raise Error("--carry needs --input, with the frames of each array along an extra first axis")
+    source, manifest, carry = tvm_rnn.read(model), library_format.read(Path(library)).manifest, dict(carry or {})
+    given = read_arrays(input) if input else made_up_inputs(manifest, {})
+    frames = [
+        checked_inputs(manifest["inputs"], frame, carry.values()) for frame in (_frames(given) if carry else [given])
+    ]
+    with tvm_rnn.load(library, device) as net:
+        found = list(map(net.stream(carry).run, frames))
+    name, reference = source.reference() or (
+        "tvm_rnn's own float32 build for this machine",
+        _float32_build(source, manifest),
+    )
+    expected = _run_reference(name, reference, manifest, frames, carry)
+
+    results, curves, failures = {}, {}, []
+    for spec in manifest["outputs"]:
+        key = spec["name"]
+        ours, theirs = (np.array([frame[key] for frame in side], np.float64) for side in (found, expected))
+        if ours.shape != theirs.shape:
+            raise mismatch(
+                f"the shape of output {key!r}", f"{list(theirs.shape[1:])} as in {name}", list(ours.shape[1:])
+            )
+        results[key], curves[key] = _compare(ours, theirs, 0 if carry else _time_axis(spec["shape"], ours.shape))
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+        limit = (
+            tolerance
+            if tolerance is not None
+            else _FP32_TOLERANCE * scale
+            if manifest["precision"] == "fp32"
+            else np.finfo(float).max
+        )
+        if not results[key]["max_error"] <= limit:
+            failures.append(f"the largest error of {key!r}, {results[key]['max_error']:.3g}, exceeds {limit:.3g}")
+    if plot:
+        with chart(plot, "step", "mean absolute error") as axes:
+            for key, curve in curves.items():
+                axes.plot(curve, label=key, marker="." if len(curve) < 50 else "")
+    rows = [
+        (
+            key,
+            f"{r['max_error']:.3g}",
+            f"{r['mean_error']:.3g}",
+            f"{r['snr_db']:.1f} dB",
+            f"{r['early_error']:.3g} -> {r['late_error']:.3g}",
+        )
+        for key, r in results.items()
+    ]
+    heading = "output", "largest error", "mean error", "SNR", "drift (first -> last quarter)"
+    finite = {key: {label: v if math.isfinite(v) else None for label, v in r.items()} for key, r in results.items()}
+    return Report(
+        {"reference": name, "outputs": finite, "passed": not failures},
+        [f"reference: {name}", *table([heading, *rows])],
+        "; ".join(failures),
+    )
+
+
+def _frames(arrays: Arrays) -> list[Arrays]:
+    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(counts.values())) != 1 or not all(counts.values()):
+        raise mismatch("the first axis of the inputs", "the same number of frames in each", counts)
+    return [dict(zip(arrays, frame, strict=True)) for frame in zip(*arrays.values(), strict=True)]
+
+
+def _float32_build(model: Model, manifest: Mapping[str, Any]) -> Callable[[Arrays], Arrays]:
+    fixed = {
+        spec["name"]: spec["shape"] for spec in manifest["inputs"] if all(isinstance(d, int) for d in spec["shape"])
+    }
+    with tempfile.TemporaryDirectory(prefix="tvm_rnn_") as folder:
+        return tvm_rnn.load(tvm_rnn.build(model, Path(folder, "reference.so"), shapes=fixed)).run
+
+
+def _run_reference(
+    name: str,
+    run: Callable[[Arrays], Arrays],
+    manifest: Mapping[str, Any],
+    frames: list[Arrays],
+    carry: Mapping[str, str],
+) -> list[Arrays]:
+    sizes = all_sizes(manifest, {key: array.shape for key, array in frames[0].items()})
+    absent = {
+        s["name"]: np.zeros([sizes.get(d, d) for d in s["shape"]], s["dtype"])
+        for s in manifest["inputs"]
+        if s["name"] not in frames[0]
+    }
+    results = []
+    for frame in frames:
+        try:
+            results.append(run(absent | frame))
+            absent |= {target: results[-1][source] for source, target in carry.items()}
+            results[-1] = {spec["name"]: results[-1][spec["name"]] for spec in manifest["outputs"]}
+        except Exception as error:  # each runtime has its own kinds
+            raise Error(
+                f"{name} cannot run the model on the library's inputs and outputs: {' '.join(str(error).split())}"
+            ) from error
+    return results
+
+
+def _time_axis(declared: list[int | str], stacked: tuple[int, ...]) -> int:
+    """The longest free axis, or else the longest but the last, counting the frames' axis in front."""
+    axes = [axis for axis, dim in enumerate(declared, 1) if isinstance(dim, str)] or list(range(1, len(declared)))
+    return max(axes, key=stacked.__getitem__, default=0)
+
+
+def _compare(found: np.ndarray, expected: np.ndarray, time_axis: int) -> tuple[dict[str, float], np.ndarray]:
+    if not found.size:
+        found = expected = np.zeros([1] * found.ndim)
+    with np.errstate(all="ignore"):
+        same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+        error = np.where(same, 0, np.abs(found - expected))
+        noise = np.sum(error**2)
+        snr = 10 * np.log10(np.sum(expected[np.isfinite(expected)] ** 2) / noise) if noise else math.inf
+    curve = np.moveaxis(error, time_axis, 0).reshape(error.shape[time_axis], -1).mean(axis=1)
+    quarter = max(len(curve) // 4, 1)
+    figures = error.max(), error.mean(), snr, curve[:quarter].mean(), curve[-quarter:].mean()
+    return dict(
+        zip(("max_error", "mean_error", "snr_db", "early_error", "late_error"), map(float, figures), strict=True)
+    ), curve
