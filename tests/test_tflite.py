@@ -1,0 +1,179 @@
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tvm_rnn
+
+pytest.importorskip("tflite")
+pytest.importorskip("ai_edge_litert")
+from tflite_writer import Writer
+
+RELU, RELU6, TANH = 1, 3, 4
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return rng.uniform(-1, 1, shape).astype(np.float32)
+
+
+def assert_agrees(model, net, inputs, tolerance=1e-5):
+    found, expected = net.run(inputs), model.reference()[1](inputs)
+    assert list(found) == list(expected)
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], atol=tolerance, rtol=0, err_msg=name, strict=True)
+    return found
+
+
+def lstm_weights(inputs, units, projected=None, coupled=False, peepholes=False):
+    def gates(count, *shape):
+        return [None if coupled else floats(*shape), *(floats(*shape) for _ in range(count - 1))]
+
+    products = gates(4, units, inputs) + gates(4, units, projected or units)
+    projection = [floats(projected, units), floats(projected)] if projected else [None, None]
+    return products + (gates(3, units) if peepholes else [None] * 3) + gates(4, units) + projection
+
+
+def variables(writer, batch, *widths):
+    return [writer.tensor((batch, width), variable=True) for width in widths]
+
+
+def lstm(writer, x, weights, states, **options):
+    inputs = [x, *weights, *states, *[None] * 4]
+    return writer.node("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, "UnidirectionalSequenceLSTM", **options)
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_fused_layers_agree_and_stream(tmp_path, compiled, device, time_major):
+    writer, axis, common = Writer(), 0 if time_major else 1, {"timeMajor": time_major}
+    y = writer.input("x", (-1, 2, 3) if time_major else (2, -1, 3))
+    weights = lstm_weights(3, 5, projected=4, peepholes=True, coupled=time_major)
+    clips = {"cellClip": 0.6, "projClip": 0.9}
+    y = lstm(writer, y, weights, variables(writer, 2, 4, 5), fusedActivationFunction=TANH, **clips, **common)
+    weights = lstm_weights(4, 3, coupled=not time_major)
+    y = lstm(writer, y, weights, variables(writer, 2, 3, 3), fusedActivationFunction=RELU6, **common)
+    inputs = [y, floats(4, 3), floats(4, 4), floats(4), *variables(writer, 2, 4)]
+    y = writer.node("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, "SequenceRNN", fusedActivationFunction=TANH, **common)
+    model = tvm_rnn.read(writer.save(tmp_path, y))
+    net, x = compiled(model, device), floats(6, 2, 3).swapaxes(0, axis)
+    whole, stream = assert_agrees(model, net, {"x": x})["y0"], net.stream()
+    parts = [stream.run({"x": part})["y0"] for part in np.split(x, [1, 4], axis)]
+    np.testing.assert_allclose(np.concatenate(parts, axis), whole, atol=1e-6)
+
+
+def test_bidirectional_lstm(tmp_path, compiled):
+    writer = Writer()
+    inputs = [writer.input("x", (2, 4, 3)), *lstm_weights(3, 5), *lstm_weights(3, 5), *variables(writer, 2, 5, 5, 5, 5)]
+    options = {"fusedActivationFunction": TANH, "mergeOutputs": True, "timeMajor": False}
+    y = writer.node("BIDIRECTIONAL_SEQUENCE_LSTM", inputs + [None] * 9, "BidirectionalSequenceLSTM", **options)
+    model = tvm_rnn.read(writer.save(tmp_path, y))
+    assert_agrees(model, compiled(model), {"x": floats(2, 4, 3)})
+
+
+def test_custom_gru(tmp_path, compiled, device):
+    case = np.load(min((Path(__file__).parent / "vectors" / "tflite_gru_sequence").glob("*.npz")))
+    writer = Writer()
+    inputs = [writer.input(name, [*[-1] * (case[name].ndim - 1), case[name].shape[-1]]) for name in ("input", "state")]
+    inputs += [case[name] for name in ("gate_weight", "gate_bias", "candidate_weight", "candidate_bias")]
+    outputs = writer.node("UNIDIRECTIONAL_SEQUENCE_GRU", inputs, names=("output", "last"))
+    model = tvm_rnn.read(writer.save(tmp_path, *outputs))
+    found = compiled(model, device).run({"input": case["input"], "state": case["state"]})
+    np.testing.assert_allclose(found["output"], case["expected_output"], atol=1e-5)
+    np.testing.assert_allclose(found["last"], case["expected_state"], atol=1e-5)
+    assert model.reference() is None
+
+
+def classifier(folder):
+    """Ids in, with the shape arithmetic that Keras leaves around a dense layer."""
+    writer = Writer()
+    node = writer.node
+    x = node("GATHER", [floats(7, 4), writer.input("ids", (-1, -1), "int32")], "Gather")
+    shape = node("SHAPE", [x], "Shape", dtype="int32", outType=2)
+    rows = node("GATHER", [shape, [0, 1]], "Gather", dtype="int32")
+    count = node("REDUCE_PROD", [rows, [0]], "Reducer", dtype="int32")
+    flat = node("RESHAPE", [x, node("PACK", [count, np.array(4, np.int32)], "Pack", dtype="int32", valuesCount=2)])
+    weight = node("DEQUANTIZE", [floats(5, 4).astype(np.float16)])
+    y = node("FULLY_CONNECTED", [flat, weight, floats(5)], "FullyConnected", fusedActivationFunction=RELU)
+    y = node("RESHAPE", [y, node("CONCATENATION", [rows, [5]], "Concatenation", dtype="int32")])
+    last = node("STRIDED_SLICE", [y, [0, -1, 0], [0, 0, 0], [1, 1, 1]], "StridedSlice", endMask=5, shrinkAxisMask=2)
+    backwards = node("STRIDED_SLICE", [y, [0, 0, 1], [0, 0, 9], [1, -1, 2]], "StridedSlice", beginMask=3, endMask=3)
+    scores = node("SOFTMAX", [last], "Softmax", beta=0.5)
+    return writer.save(folder, scores, node("TANH", [backwards]), node("SLICE", [y, [0, 0, 1], [-1, 1, 3]]))
+
+
+def test_free_sizes_and_checked_ids(tmp_path, compiled, device):
+    model = tvm_rnn.read(classifier(tmp_path))
+    net = compiled(model, device)
+    for shape in (1, 1), (3, 5):
+        assert_agrees(model, net, {"ids": rng.integers(0, 7, shape, np.int32)})
+    for bad in (-1, 7):
+        with pytest.raises(tvm_rnn.Error, match="ids"):
+            net.run({"ids": [[bad]]})
+
+
+def test_convolutions_ask_for_fixed_sizes(tmp_path, compiled):
+    writer, strides = Writer(), {"strideW": 1, "strideH": 2}
+    y = writer.node("CONV_2D", [writer.input("x", (1, -1, 4, 2)), floats(3, 3, 2, 2), floats(3)], "Conv2D", **strides)
+    inputs = [y, floats(1, 2, 2, 3), floats(3)]
+    y = writer.node("DEPTHWISE_CONV_2D", inputs, "DepthwiseConv2D", depthMultiplier=1, padding=1, **strides)
+    model = tvm_rnn.read(writer.save(tmp_path, writer.node("MEAN", [y, [1]], "Reducer")))
+    with pytest.raises(tvm_rnn.Error, match=r"CONV_2D.*shapes="):
+        compiled(model)
+    assert_agrees(model, compiled(model, shapes={"x": (1, 9, 4, 2)}), {"x": floats(1, 9, 4, 2)})
+
+
+def test_unsupported_and_quantised_models(tmp_path):
+    writer = Writer()
+    x = writer.input("x", (1, 2))
+    y = writer.node("FULLY_CONNECTED", [x, np.ones((2, 2), np.int8)], "FullyConnected")
+    with pytest.raises(tvm_rnn.Error, match=r"is quantised .* is int8"):
+        tvm_rnn.read(writer.save(tmp_path, y))
+    y = writer.node("FlexErf", [writer.node("WHILE", [x], names=["loop"])], names=["erf"])
+    with pytest.raises(tvm_rnn.Error, match=r"WHILE \(node 'loop'\), custom FlexErf \(node 'erf'\)"):
+        tvm_rnn.read(writer.save(tmp_path, y))
+
+
+def test_damaged_files(tmp_path):
+    data = (path := classifier(tmp_path)).read_bytes()
+    for damaged, message in (data[:-200], "truncated"), (b"", "TFL3"), (b"version https://git-lfs", "LFS pointer"):
+        path.write_bytes(damaged)
+        with pytest.raises(tvm_rnn.Error, match=message):
+            tvm_rnn.read(path)
+
+
+def test_fuzzed_files_give_a_graph_or_an_error(tmp_path):
+    original = (path := classifier(tmp_path)).read_bytes()
+    chance, refused, runs = random.Random(0), 0, int(os.environ.get("TVM_RNN_FUZZ_RUNS", 150))
+    for _ in range(runs):
+        data = bytearray(original)
+        for _ in range(chance.randint(1, 3)):
+            data[chance.randrange(len(data))] = chance.choice([0, 1, 2, 255, chance.randrange(256)])
+        path.write_bytes(data)
+        try:
+            model = tvm_rnn.read(path)
+            fixed = {name: [2 if isinstance(n, str) else n for n in s] for name, s in model.input_shapes().items()}
+            assert model.trace(fixed).outputs
+        except tvm_rnn.Error:
+            refused += 1
+    assert 0 < refused < runs
+
+
+def test_dtln(models, compiled, device):
+    model = tvm_rnn.read(models / "dtln" / "model_1.tflite")
+    net, state = compiled(model, device), np.zeros((1, 2, 128, 2), np.float32)
+    for _ in range(5):
+        state = assert_agrees(model, net, {"input_2": abs(floats(1, 1, 257)), "input_3": state}, 1e-4)["Identity_1"]
+    with pytest.raises(tvm_rnn.Error, match="is quantised"):
+        tvm_rnn.read(models / "dtln" / "model_quant_1.tflite")
+
+
+def test_mnist(models, compiled, device):
+    image = pytest.importorskip("PIL.Image")
+    model = tvm_rnn.read(models / "tflite_micro" / "trained_lstm.tflite")
+    net, (name,) = compiled(model, device), model.input_shapes()
+    for digit in range(10):
+        pixels = np.asarray(image.open(models / "tflite_micro" / f"sample{digit}.png"), np.float32)[None] / 255
+        (scores,) = assert_agrees(model, net, {name: pixels}, 1e-4).values()
+        assert scores.argmax() == digit

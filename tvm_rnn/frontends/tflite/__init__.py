@@ -1,0 +1,65 @@
+"""Reads float TFLite files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
+from tvm_rnn.frontends.tflite.converter import Converter, unsupported
+from tvm_rnn.frontends.tflite.file import File
+from tvm_rnn.graph import Graph, Model, Shapes
+
+
+def read(path: Path) -> Model:
+    file = File(path, read_bytes(path))
+    refuse_unsupported(str(path), ((reason, node.name) for node in file.nodes if (reason := unsupported(node))))
+    file.check_types()
+    return TFLiteModel(file)
+
+
+class TFLiteModel(Model):
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    def input_shapes(self) -> Mapping[str, Sequence[int | str]]:
+        """The file does not say which free sizes are equal. Keras's models have the batch first in every input."""
+        batch_first = not any(node.is_time_major for node in self.file.nodes)
+        return {
+            tensor.name: [
+                size if size >= 0 else "batch" if batch_first and not axis else f"{tensor.name}_{axis}"
+                for axis, size in enumerate(tensor.signature)
+            ]
+            for tensor in self.file.inputs
+        }
+
+    def trace(self, shapes: Shapes) -> Graph:
+        graph = Graph(shapes)
+        declared = graph.declare(self.input_shapes())
+        inputs = {t.index: graph.input(t.name, declared[t.name], t.dtype) for t in self.file.inputs}
+        with graph.body() as outputs:
+            converter = Converter(self.file, graph, inputs)
+            for node in self.file.nodes:
+                converter.convert(node)
+            outputs.update((tensor.name, converter.get_expr(tensor.index)) for tensor in self.file.outputs)
+        return graph
+
+    def reference(self) -> tuple[str, Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]] | None:
+        if not find_spec("ai_edge_litert") or any(node.is_custom for node in self.file.nodes):
+            return None
+        return "LiteRT", self._run_in_litert
+
+    def _run_in_litert(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A new interpreter starts from zero state."""
+        litert = import_module("ai_edge_litert.interpreter")
+        kernels = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = litert.Interpreter(model_content=self.file.data, experimental_op_resolver_type=kernels)
+        for tensor in self.file.inputs:
+            interpreter.resize_tensor_input(tensor.index, np.shape(arrays[tensor.name]))
+        interpreter.allocate_tensors()
+        for tensor in self.file.inputs:
+            interpreter.set_tensor(tensor.index, np.asarray(arrays[tensor.name], tensor.dtype))
+        interpreter.invoke()
+        return {tensor.name: interpreter.get_tensor(tensor.index) for tensor in self.file.outputs}

@@ -1,0 +1,128 @@
+"""The main graph of a .tflite file, read and checked in one go, as a flatbuffer fails only where it is touched."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_rnn import limits
+from tvm_rnn.errors import Error, mismatch, optional_module
+
+schema = optional_module("tflite", "tflite")
+
+# What reading a damaged flatbuffer raises.
+DAMAGE = (struct.error, TypeError, ValueError, LookupError, AttributeError, OverflowError)
+_MAX_RANK = 8
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if isinstance(code, int)}
+
+
+_OPERATORS, _OPTIONS, _TYPES = map(_names, (schema.BuiltinOperator, schema.BuiltinOptions, schema.TensorType))
+_COMPUTED_TYPES = ("float32", "int32", "int64", "bool")
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    index: int
+    name: str
+    dtype: str
+    signature: list[int]  # -1 where a size is free
+    is_variable: bool
+    data: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    kind: str
+    is_custom: bool
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]
+    options: Any
+    operator: Any  # in the flatbuffer
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name if self.outputs else self.kind.lower()
+
+    def __str__(self) -> str:
+        return f"{self.kind} node {self.name!r}"
+
+    def option(self, name: str, default: Any = 0) -> Any:
+        return getattr(self.options, name)() if hasattr(self.options, name) else default
+
+    @property
+    def is_time_major(self) -> bool:
+        return self.is_custom or bool(self.option("TimeMajor"))
+
+
+class File:
+    def __init__(self, path: Path, data: bytes) -> None:
+        self.path, self.data = path, data
+        if data[4:8] != b"TFL3":
+            raise mismatch(str(path), "a TFLite file, with TFL3 in its first 8 bytes", data[:8])
+        try:
+            self.model = schema.Model.GetRootAs(data)
+            self.graph = graph = self.model.Subgraphs(0)
+            limits.check(f"the operators in {path}", graph.OperatorsLength(), limits.NODES)
+            limits.check(f"the tensors in {path}", graph.TensorsLength(), 10 * limits.NODES)
+            self.tensors = {index: self._tensor(index) for index in range(graph.TensorsLength())}
+            self.inputs = [self.tensors[index] for index in _integers(graph.InputsAsNumpy())]
+            self.outputs = [self.tensors[index] for index in _integers(graph.OutputsAsNumpy())]
+            self.nodes = [self._node(graph.Operators(index)) for index in range(graph.OperatorsLength())]
+        except DAMAGE as error:
+            raise Error(f"{path} is truncated or damaged: its {len(data):,} bytes hold no whole model") from error
+        for role, tensors in ("inputs", self.inputs), ("outputs", self.outputs):
+            if not tensors or len({tensor.name for tensor in tensors}) < len(set(tensors)):
+                raise mismatch(f"the {role} of {path}", "some, with distinct names", [t.name for t in tensors])
+
+    def check_types(self) -> None:
+        """Float16 weights are exact in float32, so they alone may be stored in another type."""
+        used = [tensor for node in self.nodes for tensor in (*node.inputs, *node.outputs) if tensor]
+        for tensor in (*self.inputs, *used):
+            if tensor.dtype in ("int8", "uint8", "int16", "int4"):
+                raise Error(
+                    f"{self.path} is quantised (tensor {tensor.name!r} is {tensor.dtype}): "
+                    "build the float model instead, with precision int8 if you want it small"
+                )
+            if tensor.dtype not in _COMPUTED_TYPES and (tensor.dtype != "float16" or tensor.data is None):
+                raise mismatch(f"the type of tensor {tensor.name!r}", " or ".join(_COMPUTED_TYPES), tensor.dtype)
+
+    def _tensor(self, index: int) -> Tensor:
+        tensor = self.graph.Tensors(index)
+        name = (tensor.Name() or b"").decode() or f"tensor_{index}"
+        shape, dtype = _integers(tensor.ShapeAsNumpy()), _TYPES.get(tensor.Type(), "unknown").lower()
+        limits.check(f"the rank of tensor {name!r}", max(len(shape), tensor.ShapeSignatureLength()), _MAX_RANK)
+        limits.check(f"the elements of tensor {name!r}", abs(math.prod(shape)), limits.TENSOR_ELEMENTS)
+        if tensor.Sparsity():
+            dtype = f"sparse {dtype}"
+        buffer, data = self.model.Buffers(tensor.Buffer()), None
+        if dtype in (*_COMPUTED_TYPES, "float16") and (buffer.DataLength() or buffer.Offset() > 1):
+            outside = memoryview(self.data)[buffer.Offset() : buffer.Offset() + buffer.Size()]
+            data = np.frombuffer(buffer.DataAsNumpy() if buffer.DataLength() else outside, dtype).reshape(shape)
+        elif dtype in _COMPUTED_TYPES and 0 in shape:
+            data = np.zeros(shape, dtype)
+        return Tensor(index, name, dtype, _integers(tensor.ShapeSignatureAsNumpy()) or shape, tensor.IsVariable(), data)
+
+    def _node(self, operator: Any) -> Node:
+        entry = self.model.OperatorCodes(operator.OpcodeIndex())
+        code = max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode())
+        is_custom = code == schema.BuiltinOperator.CUSTOM
+        kind = entry.CustomCode().decode() if is_custom else _OPERATORS.get(code, f"builtin operator {code}")
+        options, table = None, operator.BuiltinOptions()
+        if table and hasattr(schema, options_name := _OPTIONS.get(operator.BuiltinOptionsType(), "NONE")):
+            options = getattr(schema, options_name)()
+            options.Init(table.Bytes, table.Pos)
+            getattr(options, "TimeMajor", bool)()  # read before the conversion, so it must be intact
+        inputs = [None if index == -1 else self.tensors[index] for index in _integers(operator.InputsAsNumpy())]
+        outputs = [self.tensors[index] for index in _integers(operator.OutputsAsNumpy())]
+        return Node(kind, is_custom, inputs, outputs, options, operator)
+
+
+def _integers(vector: Any) -> list[int]:
+    """An absent vector reads as the number 0."""
+    return vector.tolist() if isinstance(vector, np.ndarray) else []
