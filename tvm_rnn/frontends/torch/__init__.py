@@ -1,0 +1,13 @@
+"""Reads PyTorch modules through `torch.export`, keeping each recurrent layer whole."""
+
+from typing import Any
+
+from tvm_rnn.errors import optional_module
+from tvm_rnn.graph import Model
+
+
+def from_torch(module: Any, example_inputs: Any) -> Model:
+    optional_module("torch", "torch")
+    from tvm_rnn.frontends.torch.model import TorchModel
+
+    return TorchModel(module, example_inputs)
