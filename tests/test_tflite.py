@@ -65,11 +65,11 @@ def test_fused_layers_agree_and_stream(tmp_path, compiled, device, time_major):
 
 def test_bidirectional_lstm(tmp_path, compiled):
     writer = Writer()
-    inputs = [writer.input("x", (2, 4, 3)), *lstm_weights(3, 5), *lstm_weights(3, 5), *variables(writer, 2, 5, 5, 5, 5)]
-    options = {"fusedActivationFunction": TANH, "mergeOutputs": True, "timeMajor": False}
+    inputs = [writer.input("x", (4, 2, 3)), *lstm_weights(3, 5), *lstm_weights(3, 5), *variables(writer, 2, 5, 5, 5, 5)]
+    options = {"fusedActivationFunction": TANH, "mergeOutputs": True, "timeMajor": True}
     y = writer.node("BIDIRECTIONAL_SEQUENCE_LSTM", inputs + [None] * 9, "BidirectionalSequenceLSTM", **options)
     model = tvm_rnn.read(writer.save(tmp_path, y))
-    assert_agrees(model, compiled(model), {"x": floats(2, 4, 3)})
+    assert_agrees(model, compiled(model), {"x": floats(4, 2, 3)})
 
 
 def test_custom_gru(tmp_path, compiled, device):
@@ -122,6 +122,16 @@ def test_convolutions_ask_for_fixed_sizes(tmp_path, compiled):
     with pytest.raises(tvm_rnn.Error, match=r"CONV_2D.*shapes="):
         compiled(model)
     assert_agrees(model, compiled(model, shapes={"x": (1, 9, 4, 2)}), {"x": floats(1, 9, 4, 2)})
+
+
+def test_options_that_relax_overlooks(tmp_path, compiled):
+    writer = Writer()
+    y = writer.node("GELU", [writer.input("x", (1, 4, 3))], "Gelu", approximate=True)
+    y = writer.node("BATCH_MATMUL", [y, floats(2, 4)], "BatchMatMul", adjX=True, adjY=True)
+    inputs = [[1, 6, 4, 2], floats(2, 3, 3, 1), writer.node("EXPAND_DIMS", [y, [-1]]), floats(2)]
+    y = writer.node("TRANSPOSE_CONV", inputs, "TransposeConv", strideW=2, strideH=2, fusedActivationFunction=RELU)
+    model = tvm_rnn.read(writer.save(tmp_path, writer.node("SQUEEZE", [y], "Squeeze")))
+    assert_agrees(model, compiled(model), {"x": 2 * floats(1, 4, 3)})
 
 
 def test_unsupported_and_quantised_models(tmp_path):

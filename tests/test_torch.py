@@ -51,7 +51,7 @@ def test_language_model_streams_and_refuses_bad_ids(compiled, device):
         embed=nn.Embedding(9, 4),
         gru=nn.GRU(4, 6, 2, batch_first=True),
         rnn=nn.RNN(6, 5, nonlinearity="relu", bias=False, batch_first=True),
-        norm=nn.LayerNorm(5),
+        norm=nn.LayerNorm(5, bias=False),
         head=nn.Linear(5, 9),
     )
     net = compiled(tvm_rnn.from_torch(source, torch.zeros(1, 3, dtype=torch.long)), device)
@@ -81,6 +81,21 @@ def test_convolutions_around_a_free_length(compiled, device):
     net = compiled(tvm_rnn.from_torch(source, (torch.randn(1, 1, 4, 6),)), device)
     for batch, steps in (1, 1), (2, 9):
         assert_agrees(net, source, {"x": torch.randn(batch, 1, 4, steps)})
+
+
+def test_ordinary_operators_with_free_sizes(compiled):
+    f = nn.functional
+
+    def forward(self, x):
+        channels, positions = x.transpose(1, 2), self.positions(torch.arange(x.size(1)))
+        activations = f.selu(x), f.celu(x, 0.5), f.hardswish(x), f.glu(x), x.masked_fill(x > 0, 2), x.add(x, alpha=2)
+        reductions = x.std(1), *x.max(1), x.min(), f.normalize(x, dim=-1), f.adaptive_avg_pool1d(channels, 1)
+        layers = f.max_pool1d(channels, 2), f.avg_pool1d(x, 3, 1, 1), self.norm(channels), self.up(channels)
+        moves = x[:, ::2], x[..., [0, -1]], torch.stack([x, x + positions], -1), (x @ channels).softmax(-1) @ x
+        return activations, reductions, layers, moves
+
+    source = module(forward, positions=nn.Embedding(9, 6), norm=nn.GroupNorm(2, 6), up=nn.ConvTranspose1d(6, 2, 4, 2))
+    assert_agrees(compiled(tvm_rnn.from_torch(source, torch.randn(1, 5, 6))), source, {"x": torch.randn(2, 7, 6)})
 
 
 def test_cells_and_unbatched_input(compiled, device):

@@ -9,7 +9,7 @@ from tvm.ir import Expr
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn.param import Layer
 from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
-from tvm_rnn.ops.activations import SIGMOID, TANH, Activation
+from tvm_rnn.ops.activations import SIGMOID, TANH, Activation, real
 
 Formula = Callable[[Expr], Expr] | Activation
 _LARGEST = 3.4028234e38
@@ -33,7 +33,11 @@ def _selu(layer: Layer) -> Formula:
     return lambda x: Activation("elu", layer.real(0, 1.67326324))(x) * layer.real(1, 1.050700987)
 
 
-_MISH = _gated(lambda x: TANH(Activation("softplus")(x)))
+def _mish(x: Expr) -> Expr:
+    """x * tanh(softplus(x)) with one exponential. The factor has reached 1 long before the bound."""
+    e = tirx.exp(tirx.min(x, real(20)))
+    return x * (e * (e + 2) / (e * (e + 2) + 2))
+
 
 UNARY: dict[int, Formula] = {
     0: tirx.abs,
@@ -61,7 +65,7 @@ FORMULAS: dict[str, Callable[[Layer], Formula]] = {
     "GELU": _gelu,
     "HardSigmoid": lambda layer: Activation("hard_sigmoid", layer.real(0, 0.2), layer.real(1, 0.5)),
     "HardSwish": lambda layer: _gated(FORMULAS["HardSigmoid"](layer)),
-    "Mish": lambda layer: _MISH,
+    "Mish": lambda layer: _mish,
     "ReLU": lambda layer: _relu(layer.real(0)),
     "SELU": _selu,
     "Sigmoid": lambda layer: SIGMOID,
@@ -78,7 +82,7 @@ _FUSED: list[tuple[int, Callable[..., Formula]]] = [
     (1, _relu),
     (2, lambda low, high: Activation("clip", low, high)),
     (0, lambda: SIGMOID),
-    (0, lambda: _MISH),
+    (0, lambda: _mish),
     (2, lambda alpha, beta: _gated(Activation("hard_sigmoid", alpha, beta))),
 ]
 

@@ -52,13 +52,13 @@ class TFLiteModel(Model):
         return "LiteRT", self._run_in_litert
 
     def _run_in_litert(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A new interpreter starts from zero state."""
         litert = import_module("ai_edge_litert.interpreter")
         kernels = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         interpreter = litert.Interpreter(model_content=self.file.data, experimental_op_resolver_type=kernels)
         for tensor in self.file.inputs:
             interpreter.resize_tensor_input(tensor.index, np.shape(arrays[tensor.name]))
         interpreter.allocate_tensors()
+        interpreter.reset_all_variables()
         for tensor in self.file.inputs:
             interpreter.set_tensor(tensor.index, np.asarray(arrays[tensor.name], tensor.dtype))
         interpreter.invoke()

@@ -18,15 +18,17 @@ from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
 from tvm_rnn.ops.linear import Dense
 
 _FROM_RELAX = """
-    ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CAST CEIL CONCATENATION CONV_2D COS DEPTHWISE_CONV_2D
-    DIV ELU EQUAL EXP EXPAND_DIMS FLOOR FLOOR_DIV GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION LEAKY_RELU
-    LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL
-    NEG NOT_EQUAL PACK PAD PADV2 POW PRELU REDUCE_MAX REDUCE_MIN REDUCE_PROD RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1
-    REVERSE_V2 RSQRT SELECT_V2 SIN SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB SUM TANH TILE TRANSPOSE
-    TRANSPOSE_CONV UNPACK ZEROS_LIKE
+    ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D CAST CEIL CONCATENATION CONV_2D COS DEPTHWISE_CONV_2D DIV ELU EQUAL
+    EXP FLOOR FLOOR_DIV GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND
+    LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL NEG NOT_EQUAL PACK PAD PADV2 POW
+    PRELU REDUCE_MAX REDUCE_MIN REDUCE_PROD RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 REVERSE_V2 RSQRT SELECT_V2 SIN SPLIT
+    SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SUB SUM TANH TILE TRANSPOSE UNPACK ZEROS_LIKE
 """.split()  # noqa: SIM905
-# Each is the method of the same name, in lower case after an underscore.
-_OWN = "DEQUANTIZE EMBEDDING_LOOKUP FILL FULLY_CONNECTED GATHER RESHAPE SHAPE SLICE SOFTMAX STRIDED_SLICE".split()  # noqa: SIM905
+# Relax fails on these or ignores an option. Each is the method of the same name, in lower case after an underscore.
+_OWN = """
+    BATCH_MATMUL DEQUANTIZE EMBEDDING_LOOKUP EXPAND_DIMS FILL FULLY_CONNECTED GATHER GELU RESHAPE SHAPE SLICE SOFTMAX
+    SQUEEZE STRIDED_SLICE TRANSPOSE_CONV
+""".split()  # noqa: SIM905
 
 
 def unsupported(node: Node) -> str | None:
@@ -149,6 +151,28 @@ class Converter(OperatorConverter):
         if len(stated) < len(sizes) - 1 or (isinstance(difference, int) and difference):
             raise mismatch(f"the input of {node}", f"the elements for shape {sizes}", f"shape {shape_of(x)}")
         return self.graph.reshape(x, sizes)
+
+    def _squeeze(self, node: Node, source: Tensor) -> Expr:
+        x, axes = self.get_expr(source.index), node.option("SqueezeDimsAsNumpy")
+        stated = axes.tolist() if isinstance(axes, np.ndarray) else []
+        return relax.op.squeeze(x, stated or [axis for axis, size in enumerate(shape_of(x)) if int(size) == 1])
+
+    def _expand_dims(self, node: Node, x: Tensor, axis: Tensor) -> Expr:
+        return relax.op.expand_dims(self.get_expr(x.index), self._static(axis).item())
+
+    def _gelu(self, node: Node, x: Tensor) -> Expr:
+        return (relax.op.nn.gelu_tanh if node.option("Approximate") else relax.op.nn.gelu)(self.get_expr(x.index))
+
+    def _batch_matmul(self, node: Node, left: Tensor, right: Tensor) -> Expr:
+        def factor(tensor: Tensor, option: str) -> Expr:
+            x = self.get_expr(tensor.index)
+            return relax.op.permute_dims(x, [*range(x.ty.ndim - 2), -1, -2]) if node.option(option) else x
+
+        return relax.op.matmul(factor(left, "AdjX"), factor(right, "AdjY"))
+
+    def _transpose_conv(self, node: Node, *inputs: Tensor) -> Expr:
+        y = self.convert_transpose_conv(node.operator)
+        return self.convert_fused_activation_function(y, node.option("FusedActivationFunction"))
 
     def _softmax(self, node: Node, x: Tensor) -> Expr:
         scores, beta = self.get_expr(x.index), node.option("Beta")

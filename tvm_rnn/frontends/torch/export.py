@@ -13,11 +13,11 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.frontends.torch import sizes
+from tvm_rnn.frontends.torch import sizes, substitutes
 from tvm_rnn.frontends.torch.recurrent import CellCounter, WholeLayers
 
 _DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
-_KEPT_WHOLE = ("linear", "layer_norm", "matmul", "max_pool1d", "avg_pool1d")
+_KEPT_WHOLE = ("linear", "layer_norm", "matmul", "avg_pool1d")
 
 
 class FlatModule(torch.nn.Module):
@@ -68,6 +68,7 @@ def export(module: FlatModule) -> ExportedProgram:
     decompositions = torch.export.default_decompositions()
     for name in _KEPT_WHOLE:
         decompositions.pop(getattr(torch.ops.aten, name).default)
+    decompositions.update(substitutes.DECOMPOSITIONS)
     try:
         # Without this setting, every size that is 1 in the example would be fixed, and the others could not be 1.
         with shape_config.patch(backed_size_oblivious=True), warnings.catch_warnings(action="ignore"):

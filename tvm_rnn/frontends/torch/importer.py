@@ -120,6 +120,10 @@ class Importer(ExportedProgramImporter):
         choices = self._operands(node, choices, node.meta["val"].dtype)
         return relax.op.where(*self._operands(node, [condition], torch.bool), *choices)
 
+    def _extreme(self, node: Node) -> Expr:
+        x, axes, keep = self._arguments(node)
+        return (relax.op.max if operator_name(node) == "amax.default" else relax.op.min)(x, axes or None, keep)
+
     def _filled(self, node: Node) -> Expr:
         return relax.op.full(self._shape(node), self._typed(self._arguments(node)[1], node.meta["val"].dtype))
 
@@ -198,6 +202,12 @@ class Importer(ExportedProgramImporter):
         if matrix is None or matrix.ndim != 2 or (offsets is None) != (bias is None):
             return self._linear(node)
         return self.graph.dense(operators.label(node), Dense(matrix, offsets), x)
+
+    def _normalised(self, node: Node) -> Expr:
+        x, shape, weight, bias, epsilon, _ = self._arguments(node)
+        return self._layer_norm_impl(
+            self._viewed(x, [*shape_of(x)[: -len(shape)], *shape]), weight, bias, epsilon, shape
+        )
 
     def _recurrent(self, node: Node) -> list[Expr]:
         source, states, weights, *options = node.args

@@ -40,6 +40,8 @@ ARITHMETIC = {
 # The importer's method for each operator that Relax lacks, leaves unchecked, or takes only with fixed sizes.
 OWN = {
     "getitem": "_item_of",
+    "amax.default": "_extreme",
+    "amin.default": "_extreme",
     "cat.default": "_joined",
     "embedding.default": "_lookup",
     "expand.default": "_expanded",
@@ -47,6 +49,7 @@ OWN = {
     "full_like.default": "_filled",
     "index.Tensor": "_indexed",
     "index_select.default": "_taken",
+    "layer_norm.default": "_normalised",
     "linear.default": "_product",
     "recurrent.default": "_recurrent",
     "select.int": "_selected",
@@ -56,20 +59,19 @@ OWN = {
 }
 
 _FROM_RELAX = """
-    abs.default atan.default ceil.default clamp.default cos.default elu.default erf.default exp.default floor.default
+    abs.default atan.default ceil.default clamp.default cos.default erf.default exp.default floor.default
     gelu.default hardtanh.default leaky_relu.default log.default log10.default log1p.default log2.default neg.default
     pow.Tensor_Scalar pow.Tensor_Tensor reciprocal.default relu.default round.default rsqrt.default sigmoid.default
     sign.default sin.default sqrt.default tanh.default logical_not.default logical_and.default logical_or.default
     bitwise_not.default bitwise_and.Tensor bitwise_or.Tensor _softmax.default _log_softmax.default
     addmm.default bmm.default matmul.default mm.default convolution.default constant_pad_nd.default
-    _native_batch_norm_legit_no_training.default layer_norm.default native_group_norm.default
-    avg_pool1d.default avg_pool2d.default max_pool1d.default max_pool2d_with_indices.default
-    argmax.default argmin.default max.dim mean.default mean.dim sum.dim_IntList
-    var.correction arange.start_step flip.default permute.default repeat.default
+    _native_batch_norm_legit_no_training.default
+    avg_pool1d.default avg_pool2d.default max_pool2d_with_indices.default
+    argmax.default argmin.default mean.default mean.dim sum.dim_IntList
+    arange.start_step flip.default permute.default repeat.default
 """.split()  # noqa: SIM905
 
 _SUPPORTED = {*RESHAPES, *ARITHMETIC, *OWN, *_FROM_RELAX}
-_FIRST_RESULT_ONLY = ("max.dim", "max_pool2d_with_indices.default", "native_group_norm.default")
 _MOVES = (*RESHAPES, "slice.Tensor", "select.int", "expand.default", "permute.default", "repeat.default")
 _TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
 
@@ -138,8 +140,10 @@ def _obstacle(node: Node, known: Mapping[Node, Any]) -> str | None:
         return title
     if isinstance(result, torch.Tensor) and result.dtype not in _TYPES:
         return f"{title} in {result.dtype}"
-    if name in _FIRST_RESULT_ONLY and any(user.args[1] and user.users for user in node.users):
-        return f"{title} with its further results"
+    if name == "max_pool2d_with_indices.default" and any(user.args[1] and user.users for user in node.users):
+        return "max pooling that returns indices"
+    if name == "avg_pool2d.default" and any(node.args[6:]):
+        return f"{title} with divisor_override"
     if name == "index.Tensor":
         *whole_axes, index = node.args[1]
         if any(whole_axes) or index is None or index.meta["val"].dtype == torch.bool:

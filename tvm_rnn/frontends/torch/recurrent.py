@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tvm_rnn import conventions
 from tvm_rnn.errors import Error
+from tvm_rnn.frontends.torch import substitutes
 from tvm_rnn.ops import cells
 from tvm_rnn.ops.activations import Activation
 from tvm_rnn.ops.linear import Dense
@@ -85,6 +86,8 @@ class WholeLayers(TorchFunctionMode):
             return _stack(_LAYERS[func], *args, **kwargs)
         if func in _CELLS and self.cells:
             return _step(_CELLS[func], *args, **kwargs)
+        if func is torch.nn.functional.max_pool1d:
+            return substitutes.max_pool1d(*args, **kwargs)
         if func in _SQUEEZES:
             _fix_squeezed_sizes(*args, **kwargs)
         return func(*args, **kwargs)
