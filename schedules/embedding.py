@@ -3,8 +3,7 @@
 from tvm import te, tirx
 
 from tvm_rnn.ops.linear import Embedding, table_row
-from tvm_rnn.schedules.generic import vectorize
-from tvm_rnn.schedules.lowering import lower, schedule_of
+from tvm_rnn.schedules.lowering import lower, schedule_of, vectorize
 from tvm_rnn.schedules.precision import block_size, narrow
 from tvm_rnn.schedules.product import WORTH_A_THREAD
 from tvm_rnn.schedules.routine import Index, Kernel, Layout, Program, Routine, Signature, ceil_div, smaller

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Call, TensorLoad
 
-from tvm_rnn.schedules.lowering import lower
+from tvm_rnn.schedules.lowering import lower, vectorize
 from tvm_rnn.schedules.settings import Machine
 
 
@@ -29,17 +29,6 @@ def schedule(function: tirx.PrimFunc, machine: Machine) -> tuple[tirx.PrimFunc, 
     root = function.body.block
     body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", root.body, match_buffers=root.match_buffers))
     return lower(tirx.PrimFunc([*function.params, *root.alloc_buffers], body), machine), list(root.alloc_buffers)
-
-
-def vectorize(loops: s_tir.Schedule, loop: Any, lanes: int) -> None:
-    """Whole vectors, then one shorter vector. A split with a remainder would be scalar throughout."""
-    extent = loops.get(loop).extent
-    if not isinstance(extent, tirx.IntImm):
-        return
-    if int(extent) > lanes and int(extent) % lanes:
-        loop, tail = loops.loop_partition(loop, [int(extent) // lanes * lanes, None])
-        loops.vectorize(tail)
-    loops.vectorize(loops.split(loop, [None, min(lanes, int(extent))])[1])
 
 
 def _blocks(loops: s_tir.Schedule) -> list[Any]:

@@ -1,16 +1,20 @@
-"""The instructions behind `dot4`: each lane gains the dot product of four int8 pairs.
-
-Both operands stay within ±127, so the sum of two products always fits in 16 bits.
-"""
+"""The few instructions that LLVM would not choose by itself."""
 
 from tvm import tirx
 from tvm.ir import Expr
 
-from tvm_rnn.ops.approximations import let
 from tvm_rnn.schedules.settings import Machine
 
 
+def bounded(machine: Machine, x: Expr, bound: Expr, above: bool) -> Expr:
+    """A minimum or maximum that keeps a NaN in x, which TVM's own would lose. It is one instruction."""
+    if machine.neon:
+        return tirx.call_llvm_pure_intrin(x.ty, "llvm.minimum" if above else "llvm.maximum", x, bound)
+    return tirx.Select(x > bound if above else x < bound, bound, x)
+
+
 def dot4(machine: Machine, total: Expr, x: Expr, weight: Expr) -> Expr:
+    """Each lane gains the dot product of four int8 pairs. All are within ±127, so two products fit in 16 bits."""
     lanes = total.ty.dtype.lanes
     if machine.dot == "plain":
         return sum((_byte(x, index) * _byte(weight, index) for index in range(4)), total)
@@ -29,7 +33,7 @@ def _sdot(total: Expr, x: Expr, weight: Expr) -> Expr:
 def _smull(total: Expr, x: Expr, weight: Expr) -> Expr:
     """ARMv8.0: smull, smull2, addp and sadalp."""
     products = x.astype("int16x16") * weight.astype("int16x16")
-    pairs = let(products, lambda p: tirx.Shuffle([p], list(range(0, 16, 2))) + tirx.Shuffle([p], list(range(1, 16, 2))))
+    pairs = tirx.Shuffle([products], list(range(0, 16, 2))) + tirx.Shuffle([products], list(range(1, 16, 2)))
     return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.saddlp", pairs)
 
 

@@ -1,17 +1,55 @@
 """Turns a scheduled tensor expression into a function of plain pointers and integers."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 from tvm.ir import Call, Expr
 
-from tvm_rnn.errors import Error
-from tvm_rnn.ops import approximations
-from tvm_rnn.ops.linear import DOT4
-from tvm_rnn.schedules import intrinsics
+from tvm_rnn.schedules.expansion import expand
 from tvm_rnn.schedules.settings import Machine
+
+_LANES = "tvm_rnn.lanes"
+
+
+def schedule_of(tensors: Sequence[te.Tensor]) -> s_tir.Schedule:
+    return s_tir.Schedule(te.create_prim_func(list(tensors), index_dtype_override="int64"))
+
+
+def substitute(node: tvm_ffi.Object, replacements: Mapping[tirx.Var, Expr]) -> tvm_ffi.Object:
+    return tvm_ffi.structural_map(node, (tirx.Var, lambda var: replacements.get(var, var)))
+
+
+def vectorize(schedule: s_tir.Schedule, loop: Any, lanes: int) -> None:
+    """Whole vectors, then one shorter vector. A split with a remainder would be scalar throughout."""
+    schedule.vectorize(loop)
+    schedule.annotate(loop, _LANES, lanes)
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _split_into_vectors(function: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+    def split(loop: tirx.For) -> tirx.Stmt:
+        if _LANES not in loop.annotations:
+            return loop
+
+        def new_loop(count: int, kind: tirx.ForKind, body: Any) -> tirx.Stmt:
+            position = tirx.Var("position", loop.loop_var.ty)
+            return tirx.For(position, loop.min, tirx.const(count, position.ty.dtype), kind, body(position))
+
+        def vector(start: Expr, lanes: int) -> tirx.Stmt:
+            kind = tirx.ForKind.VECTORIZED if lanes > 1 else tirx.ForKind.SERIAL
+            return new_loop(lanes, kind, lambda lane: substitute(loop.body, {loop.loop_var: start + lane}))
+
+        lanes = int(loop.annotations[_LANES])
+        whole, left = divmod(int(loop.extent), lanes)
+        parts = [new_loop(whole, tirx.ForKind.SERIAL, lambda i: vector(i * lanes, lanes))] if whole else []
+        parts += [vector(whole * lanes, left)] if left else []
+        return tirx.stmt_seq(*parts) if parts else tirx.Evaluate(0)
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, split)))
+
 
 # The part of TVM's pipeline that a CPU needs. The rest would add a packed calling convention and heap
 # allocation; without it, a function's small buffers stay on the stack, where LLVM makes registers of them.
@@ -24,42 +62,37 @@ _PASSES = (
     s_tir.transform.LowerMatchBuffer(),
     s_tir.transform.LowerOpaqueBlock(),
     tirx.transform.FlattenBuffer(),
+    _split_into_vectors,
     tirx.transform.StmtSimplify(),
     tirx.transform.VectorizeLoop(),
     tirx.transform.UnrollLoop(),
     tirx.transform.ConvertSSA(),
 )
-_LIBM = {"acos", "acosh", "asin", "asinh", "atan2", "atanh", "cosh", "exp2", "exp10", "fmod", "hypot", "sinh", "tan"}
-
-
-def schedule_of(tensors: Sequence[te.Tensor]) -> s_tir.Schedule:
-    return s_tir.Schedule(te.create_prim_func(list(tensors), index_dtype_override="int64"))
-
-
-def substitute(node: tvm_ffi.Object, replacements: Mapping[tirx.Var, Expr]) -> tvm_ffi.Object:
-    return tvm_ffi.structural_map(node, (tirx.Var, lambda var: replacements.get(var, var)))
 
 
 def lower(function: tirx.PrimFunc, machine: Machine, row_strides: Mapping[str, int] | None = None) -> tirx.PrimFunc:
-    """Each buffer parameter becomes a pointer that need only be aligned to its elements.
+    """Each buffer parameter becomes a pointer that need only be aligned to its elements, and may overlap others.
 
-    A parameter in `row_strides` is a window on a wider array. Pointers may overlap.
+    A parameter in `row_strides` is a window on a wider array.
     """
-    windows = {p: _window(p, row_strides[p.name]) for p in function.params if p.name in (row_strides or ())}
+    strides = row_strides or {}
+    windows = {p: _window(p, strides[p.name]) for p in function.params if p.name in strides}
     function = tirx.PrimFunc([windows.get(p, p) for p in function.params], substitute(function.body, windows))
     module = tvm.IRModule({"main": function.with_attr("s_tir", True)})
     for step in _PASSES:
         module = step(module)
     function = module["main"]
-
     pointers = {p: tirx.Var(p.name, p.data.ty) for p in function.params if tirx.is_buffer_var(p)}
 
-    def expand(node: Expr) -> Expr:
-        if isinstance(node, Call) and node.op.name == "tirx.buffer_data":
-            return pointers.get(node.args[0], node)
-        return _expand_intrinsic(node, machine)
+    def address(call: Call) -> Expr:
+        if call.op.name != "tirx.buffer_data" or call.args[0] not in pointers:
+            return call
+        # TVM tells LLVM that buffers on two different parameters never overlap, which loses stores once functions
+        # that share scratch are inlined. It claims nothing of an address that is computed.
+        pointer = pointers[call.args[0]]
+        return tirx.reinterpret(pointer.ty, tirx.handle_add_byte_offset(pointer, 0))
 
-    body = tvm_ffi.structural_map(function.body, ((Call, tirx.Add, tirx.Min, tirx.Max), expand))
+    body = expand(tvm_ffi.structural_map(function.body, (Call, address)), machine)
     return tirx.PrimFunc([pointers.get(p, p) for p in function.params], body)
 
 
@@ -69,20 +102,3 @@ def _window(buffer: tirx.Var, row_stride: int) -> tirx.Var:
         strides.insert(0, strides[0] * int(extent))
     strides = [tirx.const(stride, "int64") for stride in (row_stride, *strides)]
     return tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, strides=strides, layout=None)
-
-
-def _expand_intrinsic(node: Expr, machine: Machine) -> Expr:
-    is_float = str(node.ty).startswith("float")
-    if isinstance(node, tirx.Add):
-        is_dot = isinstance(node.b, Call) and node.b.op.name == DOT4
-        return intrinsics.dot4(machine, node.a, *node.b.args) if is_dot else node
-    if isinstance(node, tirx.Min | tirx.Max):
-        x, bound = (node.b, node.a) if isinstance(node.a, tirx.FloatImm | tirx.Broadcast) else (node.a, node.b)
-        keep_nan = approximations.minimum if isinstance(node, tirx.Min) else approximations.maximum
-        return keep_nan(x, bound) if is_float else node
-    name = node.op.name.split(".")[-1]
-    if name in approximations.BY_NAME and str(node.ty).startswith("float32"):
-        return approximations.BY_NAME[name](*node.args)
-    if name in approximations.BY_NAME or name in _LIBM:
-        raise Error(f"unsupported function: {name} of {str(node.ty).split('x')[0]} values")
-    return node

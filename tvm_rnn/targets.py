@@ -34,6 +34,8 @@ class Target:
         if self.architecture == "aarch64":
             # The schedules are for NEON, and phones often disable the SVE that their cores have.
             known, always = AARCH64_FEATURES, ["+neon", "-sve", "-sme"] + ["+reserve-x18"] * (self.os == "android")
+            # An in-order core cannot issue an FMA beside a paired load, as it can beside a single one.
+            always += ["+slow-paired-128", "+use-postra-scheduler"] * self.machine.in_order
         else:
             known, always = X86_FEATURES, []
         attributes = [f"+{name}" for name in sorted(self.features)] + [

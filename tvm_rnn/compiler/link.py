@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,17 @@ from tvm_rnn.schedules.routine import Program
 from tvm_rnn.targets import Target
 
 
-def machine_code(program: Program, target: Target) -> tvm.runtime.Module:
-    llvm = target.llvm
-    module = tvm.IRModule(
-        {symbol: function.with_attr("target", llvm) for symbol, function in program.functions.items()}
-    )
-    return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), llvm)
+def machine_code(program: Program, target: Target) -> Iterator[tvm.runtime.Module]:
+    """TVM lets one function's promise that its pointers never overlap hold for its whole module, so those go apart."""
+    llvm, generate = target.llvm, tvm.get_global_func("target.build.llvm")
+    for promises in False, True:
+        functions = {
+            name: f.with_attr("target", llvm)
+            for name, f in program.functions.items()
+            if promises == ("tirx.noalias" in f.attrs)
+        }
+        if functions:
+            yield generate(tirx.transform.LowerIntrin()(tvm.IRModule(functions)), llvm)
 
 
 def link(
@@ -46,9 +52,10 @@ def link(
         for file, text in {"model.inc": source, "model.h": header, "exports": exports}.items():
             (folder / file).write_text(text)
         (folder / "constants.bin").write_bytes(plan.data)
-        objects = ["kernels.o"] if scheduled.steps else []
-        if objects:
-            machine_code(scheduled.program, options.target).write_to_file(str(folder / objects[0]))
+        objects = []
+        for number, module in enumerate(machine_code(scheduled.program, options.target)):
+            objects.append(f"kernels{number}.o")
+            module.write_to_file(str(folder / objects[-1]))
         entry = Path(shutil.copy(Path(__file__).with_name("entry.c"), folder))
         code = toolchain.link_freestanding(entry, options.target.triple, objects, flags).read_bytes()
     return library.seal(code, manifest), header
