@@ -88,7 +88,7 @@ def test_ordinary_operators_with_free_sizes(compiled):
 
     def forward(self, x):
         channels, positions = x.transpose(1, 2), self.positions(torch.arange(x.size(1)))
-        activations = f.selu(x), f.celu(x, 0.5), f.hardswish(x), f.glu(x), x.masked_fill(x > 0, 2), x.add(x, alpha=2)
+        activations = f.selu(x), f.celu(x, 0.5), f.mish(x), f.glu(x), x.masked_fill(x > 0, 2), x.add(x, alpha=2)
         reductions = x.std(1), *x.max(1), x.min(), f.normalize(x, dim=-1), f.adaptive_avg_pool1d(channels, 1)
         layers = f.max_pool1d(channels, 2), f.avg_pool1d(x, 3, 1, 1), self.norm(channels), self.up(channels)
         moves = x[:, ::2], x[..., [0, -1]], torch.stack([x, x + positions], -1), (x @ channels).softmax(-1) @ x
