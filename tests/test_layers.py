@@ -14,14 +14,25 @@ def test_the_reference_agrees_with_pytorch(kind, projection):
     layer = Layer(kind, 4, 5, projection=projection, bidirectional=True)
     module = getattr(torch.nn, kind)(4, 5, bidirectional=True, **({"proj_size": 3} if projection else {})).double()
     module.load_state_dict(
-        {f"{name}_l0{suffix}": torch.tensor(array[d]) for name, array in layer.weights.items() for d, suffix in enumerate(["", "_reverse"])}
+        {
+            f"{name}_l0{suffix}": torch.tensor(array[d])
+            for name, array in layer.weights.items()
+            for d, suffix in enumerate(["", "_reverse"])
+        }
     )
     inputs, lengths = layer.random_inputs(6, 3), [4, 6, 1]
     x, *state = (torch.tensor(array).double() for array in inputs.values())
     with torch.no_grad():
-        y, final = module(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False), state if kind == "LSTM" else state[0])
+        y, final = module(
+            torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False),
+            state if kind == "LSTM" else state[0],
+        )
     results = torch.nn.utils.rnn.pad_packed_sequence(y)[0], *(final if kind == "LSTM" else [final])
-    assert_close(layer(**inputs, lengths=lengths), dict(zip(("y", "h_n", "c_n"), (r.numpy() for r in results), strict=False)), 1e-12)
+    assert_close(
+        layer(**inputs, lengths=lengths),
+        dict(zip(("y", "h_n", "c_n"), (r.numpy() for r in results), strict=False)),
+        1e-12,
+    )
 
 
 @pytest.mark.parametrize("size", [1, 3, 17, 130])
@@ -46,12 +57,22 @@ def random_layer(seed):
         "bias": [False],
         "clip": [0.7],
         ["reverse", "bidirectional"][seed % 2]: [True],
-        **({"nonlinearity": list(ACTIVATIONS)} if kind == "RNN" else {"activation": bounded, "gate_activation": bounded[2:]}),
+        **(
+            {"nonlinearity": list(ACTIVATIONS)}
+            if kind == "RNN"
+            else {"activation": bounded, "gate_activation": bounded[2:]}
+        ),
         **({"reset_after": [False]} if kind == "GRU" else {}),
-        **({"peepholes": [True], "projection": [1, 9, 22], "cell_clip": [0.5], "output_activation": list(ACTIVATIONS)} if kind == "LSTM" else {}),
+        **(
+            {"peepholes": [True], "projection": [1, 9, 22], "cell_clip": [0.5], "output_activation": list(ACTIVATIONS)}
+            if kind == "LSTM"
+            else {}
+        ),
     }
     options = {name: values[rng.integers(len(values))] for name, values in candidates.items() if rng.random() < 0.55}
-    return Layer(kind, inputs, units, seed, **options, **({"proj_clip": 0.1} if "projection" in options and seed % 2 else {}))
+    return Layer(
+        kind, inputs, units, seed, **options, **({"proj_clip": 0.1} if "projection" in options and seed % 2 else {})
+    )
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -72,7 +93,9 @@ def test_stacked_states_follow_pytorch(compiled):
     a, b = first.random_inputs(5, 2, lengths=True), second.random_inputs(5, 2)
     lower = first(**a)
     upper = second(lower["y"], b["h0"], lengths=a["lengths"])
-    outputs = compiled(tvm_rnn.Sequential(first.model, second.model)).run(a | {"h0": np.concatenate([a["h0"], b["h0"]])})
+    outputs = compiled(tvm_rnn.Sequential(first.model, second.model)).run(
+        a | {"h0": np.concatenate([a["h0"], b["h0"]])}
+    )
     assert_close(outputs, {"y": upper["y"], "h_n": np.concatenate([lower["h_n"], upper["h_n"]]), "c_n": lower["c_n"]})
 
 
@@ -102,7 +125,9 @@ def test_padding_is_ignored_even_if_it_holds_nan(device, compiled):
 
 
 def test_padding_of_a_sequential_model_may_hold_any_id_and_gives_zeros(compiled):
-    model = tvm_rnn.Sequential(layers.Embedding(np.ones((3, 2))), Layer("GRU", 2, 2).model, layers.Dense(np.ones((1, 2)), [5]))
+    model = tvm_rnn.Sequential(
+        layers.Embedding(np.ones((3, 2))), Layer("GRU", 2, 2).model, layers.Dense(np.ones((1, 2)), [5])
+    )
     y = compiled(model).run({"x": [[1, 2], [-100, 0]], "lengths": [1, 2]})["y"]
     assert (y[..., 0] != 0).tolist() == [[True, True], [False, True]]
 

@@ -41,7 +41,14 @@ def read_only(array):
 def test_any_memory_layout_is_accepted_and_left_alone(net, steps):
     x = LSTM.random_inputs(steps, 2)["x"]
     expected = net.run({"x": x})
-    for change in unaligned, read_only, np.asfortranarray, np.float64, np.ndarray.tolist, lambda a: np.repeat(a, 2, 2)[..., ::2]:
+    for change in (
+        unaligned,
+        read_only,
+        np.asfortranarray,
+        np.float64,
+        np.ndarray.tolist,
+        lambda a: np.repeat(a, 2, 2)[..., ::2],
+    ):
         changed = change(x.copy())
         assert_close(net.run({"x": changed}), expected, atol=0)
         np.testing.assert_array_equal(changed, x)

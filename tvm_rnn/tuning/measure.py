@@ -28,17 +28,6 @@ class _Default(NamedTuple):
     cost: float
 
 
-class _Borrowed:
-    """A session that `open_library` may close on failure without ending it."""
-
-    def __init__(self, session: RemoteSession) -> None:
-        self.name, self.cpu, self.shares_memory = session.name, session.cpu, False
-        self.load, self.allocate = session.load, session.allocate
-
-    def close(self) -> None:
-        pass
-
-
 class Board:
     """One worker's hold on a board. After any failure, the next use starts a fresh session."""
 
@@ -54,10 +43,14 @@ class Board:
             raise BoardLostError(str(error)) from error
         return self._session
 
+    @property
+    def is_connected(self) -> bool:
+        return self._session is not None
+
     def close(self) -> None:
         self._defaults.clear()
         if self._session:
-            self._session.close()
+            self._session.end()
         self._session = None
 
     def default_cost(self, task: Task, default: Path) -> float:
@@ -99,8 +92,7 @@ class Board:
         return self._defaults[task]
 
     def _bind(self, task: Task, path: Path) -> Call:
-        session = self.session()
-        call = Calls(open_library(path, lambda: _Borrowed(session))).get(task.inputs)
+        call = Calls(open_library(path, self.session)).get(task.inputs)
         call.feed(task.inputs)
         return call
 

@@ -129,7 +129,7 @@ class _Run:
 
     def _on_any(self, boards: list[Board], job: Any) -> Any:
         """Does a job on the first board that lasts through it."""
-        for board in [*boards, boards[0]]:
+        for board in [*sorted(boards, key=lambda board: not board.is_connected), boards[0]]:
             try:
                 return job(board)
             except BoardLostError as error:

@@ -1,0 +1,50 @@
+# Each target does its own set-up on Debian or Ubuntu: system packages, then a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+WORDS ?= activationist
+
+EMULATOR := qemu-user libstdc++6-arm64-cross
+TESTING := $(EMULATOR) gcc g++ openssh-client openssh-server
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+
+# Installs whichever of the given system packages are missing. Set-up prints to stderr only.
+install = missing=$$(for p in $(1); do dpkg-query -Wf '$${Status}' $$p 2>/dev/null | grep -q 'ok installed' || echo $$p; done); \
+	[ -z "$$missing" ] || { $(APT) update && $(APT) install -y --no-install-recommends $$missing; } >&2
+
+.PHONY: demo test lint bench cycles tuning-logs tools
+
+demo: $(VENV)/demo.installed
+	@$(call install,$(EMULATOR))
+	@$(BIN)/tvm-rnn demo $(WORDS)
+
+test: tools
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/dev.installed
+	$(BIN)/python -m benchmarks.speed
+
+cycles: tools
+	$(BIN)/python -m benchmarks.cycles
+
+tuning-logs: tools
+	$(BIN)/python -m benchmarks.shipped_logs
+
+tools: $(VENV)/dev.installed
+	@$(call install,$(TESTING))
+	@ls /usr/bin/llvm-mca* >/dev/null 2>&1 || { $(call install,llvm-22); } || { $(call install,llvm); }
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(call install,python3-venv); }
+	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+	@$(BIN)/pip install --quiet --editable '.[$*]' >&2
+	@touch $@

@@ -1,0 +1,57 @@
+// Runs model.so with every buffer against a protected page: first at its end, then at its start.
+// usage: guarded LIBRARY DIMS INPUTS OUTPUTS, then the dims, the bytes of each input, and those of each output.
+// Inputs come from stdin, and outputs go to stdout. It fails if a call changes the floating-point mode.
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifdef __aarch64__
+static uint64_t get_mode(void) { return __builtin_arm_rsr64("fpcr"); }
+static void round_upwards(void) { __builtin_arm_wsr64("fpcr", 1 << 22); }
+#else
+static uint64_t get_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void round_upwards(void) { __builtin_ia32_ldmxcsr(0x5F80); }
+#endif
+
+static char *guarded(size_t size, int at_start, const void *contents) {
+  size_t page = getpagesize(), pages = (size + page - 1) / page * page;
+  char *usable = (char *)mmap(NULL, pages + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + page;
+  char *buffer = at_start ? usable : usable + pages - size;
+  mprotect(usable, pages, PROT_READ | PROT_WRITE);
+  memset(usable, 0xFF, pages);  // NaN, wherever uninitialised memory reaches a result
+  if (contents) memcpy(buffer, contents, size), mprotect(usable, pages, PROT_READ);
+  return buffer;
+}
+
+int main(int argc, char **argv) {
+  void *library = dlopen(argv[1], RTLD_NOW), *data[16], *tensors[16];
+  if (!library) return fprintf(stderr, "%s\n", dlerror()), 1;
+  size_t (*workspace_size)(int64_t *) = dlsym(library, "model_workspace_size");
+  size_t (*state_size)(int64_t *) = dlsym(library, "model_state_size");
+  int (*reset)(int64_t *, void *) = dlsym(library, "model_reset");
+  int (*run)(int64_t *, void **, void **, void *, void *, size_t) = dlsym(library, "model_run");
+
+  int inputs = atoi(argv[3]), count = inputs + atoi(argv[4]);
+  int64_t dims[32], *sizes = dims + atoi(argv[2]);
+  for (int i = 5; i < argc; i++) dims[i - 5] = atoll(argv[i]);
+  for (int i = 0; i < inputs; i++) fread(data[i] = malloc(sizes[i]), 1, sizes[i], stdin);
+
+  round_upwards();
+  for (int at_start = 0; at_start < 2; at_start++) {
+    for (int i = 0; i < count; i++) tensors[i] = guarded(sizes[i], at_start, i < inputs ? data[i] : NULL);
+    // The library aligns the workspace itself, so this one ends exactly where the aligned part does.
+    size_t size = workspace_size(dims);
+    char *workspace = at_start ? guarded(size, 1, NULL) : guarded(size - 64, 0, NULL);
+    void *state = state_size(dims) ? guarded(state_size(dims), at_start, NULL) : NULL;
+    if (state && reset(dims, state)) return 2;
+    uint64_t mode = get_mode();
+    if (run(dims, tensors, tensors + inputs, state, workspace, size)) return 3;
+    if (get_mode() != mode) return 4;
+    for (int i = inputs; i < count; i++) fwrite(tensors[i], 1, sizes[i], stdout);
+  }
+  return 0;
+}

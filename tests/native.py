@@ -1,0 +1,26 @@
+"""Compiles and runs C programs for either device, and reads built libraries."""
+
+import subprocess
+import sys
+
+from tvm_rnn import devices
+from tvm_rnn.tuning.cycles import llvm_tool
+
+
+def compile_c(device, folder, *arguments):
+    target = ["--target=aarch64-linux-gnu.2.28"] if device != "local" else []
+    subprocess.run([sys.executable, "-m", "ziglang", "cc", *target, "-O1", *arguments], cwd=folder, check=True)
+
+
+def execute(device, program, *arguments, stdin=b""):
+    prefix = [] if device == "local" else devices.emulator_command(device.partition(":")[2] or "cortex-a76")
+    command = [*prefix, program, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, cwd=program.parent, check=True).stdout
+
+
+def llvm(tool, *arguments):
+    return subprocess.run([llvm_tool(f"llvm-{tool}"), *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def disassembly(library):
+    return llvm("objdump", "-d", "--no-show-raw-insn", "--no-leading-addr", library)

@@ -1,0 +1,126 @@
+"""The `tvm-rnn` command."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx_models
+import pytest
+
+import tvm_rnn
+from tvm_rnn.cli import main
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx_models.gru_and_dense("m.onnx")
+    np.savez("in.npz", x=np.random.default_rng(0).random((40, 1, 10)))
+
+
+@pytest.fixture
+def command(capsys):
+    def run(line, status=0):
+        assert main(line.split()) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in line else printed
+
+    return run
+
+
+def test_the_demo():
+    done = subprocess.run(
+        [sys.executable, "-m", "tvm_rnn", "demo", "activationist", "Hello"], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "AE2 K T IH0 V EY1 SH AH0 N IH0 S T\nHH EH1 L OW0\n"
+    assert "ran on aarch64 (emulator" in done.stderr
+
+
+def test_build_inspect_run_and_bench(command):
+    assert "default" in command("build m.onnx -o out/m.so --shapes x=40,1,10 --precision fp16 --keep-fp32 head").out
+    assert Path("out/m.h").exists()
+    manifest = command("inspect out/m.so --json")
+    assert manifest["inputs"][0]["shape"] == [40, 1, 10]
+    assert [(layer["name"], layer["workload"]["precision"]) for layer in manifest["layers"]] == [
+        ("gru", "fp16"),
+        ("head", "fp32"),
+    ]
+    assert "[T, 1, 10]" in command("inspect m.onnx").out
+    command("run out/m.so --input in.npz --output out.npz")
+    np.testing.assert_array_equal(np.load("out.npz")["y"], tvm_rnn.load("out/m.so").run(dict(np.load("in.npz")))["y"])
+    timing = command("bench out/m.so --runs 20 --json")
+    assert 0 < timing["median_us"] <= timing["p99_us"]
+
+
+def test_verify_reports_the_error_and_fails_past_the_tolerance(command):
+    command("build m.onnx -o m.so --precision int8")
+    report, inputs = command("verify m.onnx m.so --input in.npz --plot drift.png --json"), dict(np.load("in.npz"))
+    expected = tvm_rnn.read("m.onnx").reference()[1]({"x": inputs["x"].astype(np.float32)})["y"]
+    error = np.abs(tvm_rnn.load("m.so").run(inputs)["y"] - expected)
+    snr = 10 * np.log10((expected**2).sum() / (error**2).sum())
+    assert report["reference"].startswith("ONNX Runtime")
+    assert list(report["outputs"]["y"].values()) == pytest.approx(
+        [error.max(), error.mean(), snr, error[:10].mean(), error[30:].mean()], rel=1e-4
+    )
+    assert Path("drift.png").read_bytes().startswith(b"\x89PNG")
+    assert "exceeds" in command(f"verify m.onnx m.so --input in.npz --tolerance {error.max() * 0.9}", 1).err
+    command(f"verify m.onnx m.so --input in.npz --tolerance {error.max() * 1.1}")
+
+
+def test_verify_notices_another_model(command):
+    command("build m.onnx -o m.so")
+    command("verify m.onnx m.so")
+    onnx_models.gru_and_dense("other.onnx", seed=1)
+    command("verify other.onnx m.so", 1)
+
+
+def test_verify_streams_and_falls_back_on_our_own_float32(command):
+    text = '(float[1, 1, 3] x, float[1, 1, 2] h) => (float[] y, float[] g) { y, g = RNN<hidden_size = 2, layout = 1>(x, W, R, "", "", h) }'
+    onnx_models.write("step.onnx", text, W=(1, 2, 3), R=(1, 2, 2))
+    np.savez("frames.npz", x=np.ones((8, 1, 1, 3)))
+    command("build step.onnx -o m.so --precision fp16")
+    report = command("verify step.onnx m.so --input frames.npz --carry g=h --json")
+    assert "float32 build" in report["reference"]
+    assert 0 < report["outputs"]["g"]["early_error"] != report["outputs"]["g"]["late_error"] < 1e-3
+
+
+def test_tune_shows_its_progress_and_result(command):
+    printed = command("tune m.onnx --seconds 2 --plot search.svg")
+    assert "trials, best" in printed.err
+    assert printed.out.split()[:5] == ["kernel", "trials", "before", "after", "speed-up"]
+    assert "<svg" in Path("search.svg").read_text()
+    assert "measured" in command("inspect m.onnx").out
+    assert "no record that matches" in command("inspect m.onnx --log tuning_logs --target cortex-a72").err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("build missing.onnx -o m.so", "missing.onnx is missing"),
+        ("build in.npz -o m.so", "found '.npz'"),
+        ("build m.onnx -o m.so --target cortex-a555", "such as cortex-a55"),
+        ("build m.onnx -o m.so --precision int4", "expected one of fp32, fp16, int8, found 'int4'"),
+        ("build m.onnx -o m.so --shapes x=1,1,9", "expected [T, 1, 10], found [1, 1, 9]"),
+        ("build m.onnx -o m.so --shapes y=1", "found 'y'"),
+        ("build m.onnx -o m.so --outputs z", "found 'z'"),
+        ("build m.onnx -o m.so --threads 0", "threads"),
+        ("build m.onnx -o m.so --os android", "Android"),
+        ("build m.onnx -o m.so --device phone", "phone"),
+        ("build m.onnx -o m.so --log in.npz", "expected a folder"),
+        ("build m.onnx -o m.onnx/m.so", "cannot write"),
+        ("tune m.onnx --seconds -1", "seconds"),
+        ("tune m.onnx --target cortex-a55", "expected x86_64, found aarch64"),
+        ("tune m.onnx --plot search.doc", "--plot"),
+        ("run m.onnx --input in.npz --output out.npz", "expected a library"),
+        ("run m.so --input m.onnx --output out.npz", ".npz file"),
+        ("inspect missing.so", "No such file"),
+        ("devices --tracker nowhere", "HOST:PORT"),
+    ],
+)
+def test_bad_input_gets_one_message(line, message, command):
+    printed = command(line, 1)
+    assert printed.out == ""
+    assert printed.err.count("tvm-rnn: error: ") == 1
+    assert message in printed.err.splitlines()[-1]

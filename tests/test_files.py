@@ -1,0 +1,194 @@
+"""Libraries and logs on disk: their formats, and what happens when they are damaged or replaced."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx_models
+import pytest
+import tvm
+from conftest import TARGETS
+from reference import Layer, assert_close
+
+import tvm_rnn
+from tvm_rnn import layers, records
+from tvm_rnn.cli import main
+from tvm_rnn.runtime import library
+
+KEPT = Path(__file__).parent / "kept"
+KEPT_LAYER = Layer("GRU", 3, 20)
+FUZZ_CASES = int(os.environ.get("TVM_RNN_FUZZ_CASES", "400"))
+
+
+def scaling(factor):
+    return layers.Dense([[factor]])
+
+
+def test_a_library_of_format_1_still_runs():
+    """Built once for `aarch64` from KEPT_LAYER, and never to be built again."""
+    path, inputs = KEPT / "gru.format1", KEPT_LAYER.random_inputs(5, 2)
+    assert library.read(path).manifest == json.loads((KEPT / "manifest.format1.json").read_text())
+    with tvm_rnn.load(path, "emulator") as net:
+        assert_close(net.run(inputs), KEPT_LAYER(**inputs))
+        assert_close(net.stream().run(inputs), KEPT_LAYER(**inputs))
+
+
+def test_a_log_of_format_1_still_applies(tmp_path):
+    stored = [json.loads(line) for line in (KEPT / "log/aarch64.jsonl").read_text().splitlines()]
+    assert len(records.read(KEPT / "log")) == len(stored)
+    path = tvm_rnn.build(KEPT_LAYER.model, tmp_path / "m.so", "aarch64", log=KEPT / "log")
+    (layer,) = library.read(path).manifest["layers"]
+    assert (layer["schedule"], layer["choices"]) == ("estimated", stored[-1]["choices"])
+
+
+def test_shipped_logs_hold_only_estimates_and_apply(tmp_path):
+    shipped = records.read(records.SHIPPED_FOLDER)
+    assert {(r.workload["core"], r.origin) for r in shipped} == {(f"cortex-a{n}", "estimated") for n in (53, 55, 76)}
+    path = tvm_rnn.build(Layer("LSTM", 2, 20).model, tmp_path / "m.so", "cortex-a55", shapes={"x": (9, 1, 2)})
+    assert library.read(path).manifest["layers"][0]["schedule"] == "estimated"
+
+
+def test_newer_formats_say_so(tmp_path, monkeypatch):
+    with monkeypatch.context() as future:
+        future.setattr(library, "FORMAT", 2)
+        future.setattr(records, "FORMAT", 2)
+        tvm_rnn.build(scaling(1), tmp_path / "m.so")
+        records.append(tmp_path, records.read(KEPT / "log")[0])
+    for read in lambda: tvm_rnn.load(tmp_path / "m.so"), lambda: records.read(tmp_path):
+        with pytest.raises(tvm_rnn.Error, match=r"newer tvm_rnn: expected \w+ format 1, found 2"):
+            read()
+
+
+def damaged(data, rng):
+    start = rng.choice([rng.randrange(len(data)), len(data) - 1 - rng.randrange(60)])
+    flipped = bytes([data[start] ^ rng.randrange(1, 256)])
+    return rng.choice([data[:start], data[:start] + flipped + data[start + 1 :], data[:start] + data[start + 1 :]])
+
+
+def altered(value, rng):
+    """JSON with one part replaced or removed."""
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.15:
+        return rng.choice([None, True, -1, 0, 2**70, 1e308, float("nan"), "", "x", "{", [], [[]], {}, {"a": None}])
+    value, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = altered(value[key], rng)
+    if rng.random() < 0.1:
+        del value[key]
+    return value
+
+
+def test_any_damage_to_a_library_is_refused(tmp_path):
+    data, rng = (KEPT / "gru.format1").read_bytes(), random.Random(0)
+    for _ in range(FUZZ_CASES):
+        (tmp_path / "m.so").write_bytes(damaged(data, rng))
+        with pytest.raises(tvm_rnn.Error, match=r"truncated|corrupted|newer|another kind"):
+            tvm_rnn.load(tmp_path / "m.so", "emulator")
+
+
+def test_any_manifest_gives_a_result_or_an_error(tmp_path):
+    manifest, rng, statuses = json.loads((KEPT / "manifest.format1.json").read_text()), random.Random(0), set()
+    for _ in range(FUZZ_CASES):
+        (tmp_path / "m.so").write_bytes(library.seal(b"", altered(manifest, rng)))
+        statuses.add(main(["inspect", str(tmp_path / "m.so")]))
+    assert statuses == {0, 1}
+
+
+def test_any_log_gives_a_result_or_an_error(tmp_path):
+    data, rng, counts = (KEPT / "log/aarch64.jsonl").read_bytes(), random.Random(0), set()
+    final = json.loads(data.splitlines()[-1])
+    for _ in range(FUZZ_CASES):
+        (tmp_path / "log.jsonl").write_bytes(damaged(data, rng) + b"\n" + json.dumps(altered(final, rng)).encode())
+        with suppress(tvm_rnn.Error), warnings.catch_warnings(action="ignore"):
+            found = records.read(tmp_path)
+            records.best(found, final["workload"])
+            counts.add(len(found))
+    assert len(counts) > 2
+
+
+def test_a_log_saved_on_windows_reads_the_same(tmp_path):
+    text = (KEPT / "log/aarch64.jsonl").read_text()
+    (tmp_path / "log.jsonl").write_bytes(text.replace("\n", " \r\n\r\n").encode("utf-8-sig"))
+    assert records.read(tmp_path) == records.read(KEPT / "log")
+
+
+def test_a_loaded_net_outlives_its_file(tmp_path, device):
+    path, nets = tmp_path / "m.so", []
+    for factor in 2, 3:
+        nets.append(tvm_rnn.load(tvm_rnn.build(scaling(factor), path, TARGETS[device]), device))
+    path.write_bytes(b"")
+    for net, factor in zip(nets, (2, 3), strict=True):
+        with net:
+            assert net.run({"x": [[[1.0]]]})["y"].item() == factor
+
+
+def test_a_failed_build_leaves_the_old_files(tmp_path, monkeypatch):
+    path = tvm_rnn.build(scaling(2), tmp_path / "m.so")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(tvm_rnn.Error, match="fp16"):
+        tvm_rnn.build(scaling(1e9), path, precision="fp16")
+    outcomes = [OSError(28, "No space left on device"), None]
+
+    def fsync(descriptor):
+        if outcome := outcomes.pop():
+            raise outcome
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(tvm_rnn.Error, match="No space"):
+        tvm_rnn.build(layers.Dense(np.ones((2, 2))), path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_the_same_inputs_build_the_same_bytes(tmp_path):
+    source = onnx_models.gru_and_dense(tmp_path / "m.onnx")
+    here = tvm_rnn.build(tvm_rnn.read(source), tmp_path / "here/m.so", "cortex-a55", precision="int8")
+    command = [
+        sys.executable,
+        "-m",
+        "tvm_rnn",
+        "build",
+        source,
+        "-o",
+        "m.so",
+        "--target",
+        "cortex-a55",
+        "--precision",
+        "int8",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    for name in "m.so", "m.h":
+        assert here.with_name(name).read_bytes() == (tmp_path / name).read_bytes()
+
+
+A55 = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a55"}
+
+
+@pytest.mark.parametrize(
+    ("target", "core", "dotprod"),
+    [
+        ("aarch64", "aarch64", False),
+        ("llvm -mtriple=aarch64-linux-gnu -mattr=+neon", "aarch64", False),
+        ("llvm -device=arm_cpu -mtriple=arm64-linux-android -mattr=+neon,+dotprod", "aarch64", True),
+        (A55, "cortex-a55", True),
+        (tvm.target.Target(A55), "cortex-a55", True),
+        ("neoverse-v2", "neoverse-v2", True),
+    ],
+)
+def test_every_way_to_name_a_target(target, core, dotprod, tmp_path):
+    path = tvm_rnn.build(scaling(2), tmp_path / "m.so", target)
+    described = library.read(path).manifest["target"]
+    assert (described["core"], "dotprod" in described["features"]) == (core, dotprod)
+    with tvm_rnn.load(path, f"emulator:{core.replace('aarch64', 'cortex-a76')}") as net:
+        assert net.run({"x": [[[1.0]]]})["y"].item() == 2
+
+
+@pytest.mark.parametrize(
+    "target", ["cuda", "", 5, "llvm -mtriple=armv7l-linux-gnueabihf", "llvm -mcpu=cortex-z9", A55 | {"kind": "c"}]
+)
+def test_a_wrong_target_is_named(target, tmp_path):
+    with pytest.raises(tvm_rnn.Error, match=r"target.*expected .* found"):
+        tvm_rnn.build(scaling(2), tmp_path / "m.so", target)

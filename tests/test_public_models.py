@@ -1,0 +1,76 @@
+"""Published ONNX models against ONNX Runtime, on recorded speech."""
+
+import subprocess
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+import speech
+from reference import assert_close
+
+import tvm_rnn
+
+
+def check_stream(model, net, frames, carry):
+    """Each side carries its own state. States grow to thousands, so they are compared relative to their size."""
+    reference, stream = model.reference()[1], net.stream(carry)
+    state = {name: np.zeros(model.input_shapes()[name], np.float32) for name in carry.values()}
+    for frame in frames:
+        found, expected = stream.run(frame), reference(frame | state)
+        state = {name: expected[output] for output, name in carry.items()}
+        for name, value in expected.items():
+            np.testing.assert_allclose(
+                found[name], value, atol=1e-4 * (max(1, np.abs(value).max()) if name in carry else 1)
+            )
+
+
+def test_dtln(models, device, compiled):
+    count = 200 if device == "local" else 10
+    first, second = (tvm_rnn.read(models / f"dtln/model_{stage}.onnx") for stage in (1, 2))
+    net, magnitudes = compiled(first, device), [{"input_2": frame} for frame in speech.dtln_magnitudes(models)[:count]]
+    check_stream(first, net, magnitudes, {"tf_op_layer_stack_2": "input_3"})
+    by_layer, by_tensor = net.stream(), net.stream({"tf_op_layer_stack_2": "input_3"})
+    for frame in magnitudes[:5]:
+        assert_close(by_layer.run(frame), by_tensor.run(frame), atol=0)
+    blocks = [{"input_4": frame.reshape(1, 1, 512).copy()} for frame in speech.frames(models, 512, 128)[:count]]
+    check_stream(second, compiled(second, device), blocks, {"tf_op_layer_stack_5": "input_5"})
+
+
+def test_gtcrn(models, device, compiled):
+    spectra = np.fft.rfft(speech.frames(models, 512, 256) * np.sqrt(np.hanning(513)[:-1])).astype(np.complex64)
+    frames = [
+        {"mix": frame.view(np.float32).reshape(1, 257, 1, 2)} for frame in spectra[: None if device == "local" else 6]
+    ]
+    model = tvm_rnn.read(models / "gtcrn/gtcrn.onnx")
+    check_stream(
+        model,
+        compiled(model, device),
+        frames,
+        {f"{name}_cache_out": f"{name}_cache" for name in ("conv", "tra", "inter")},
+    )
+
+
+@pytest.mark.parametrize("shapes", [None, {"input": (7, 576)}])
+def test_silero(shapes, models, device, compiled):
+    model = tvm_rnn.read(models / "silero_vad/silero_vad_16k_sequence.onnx")
+    net, state = compiled(model, device, shapes=shapes), np.zeros((1, 1, 128), np.float32)
+    for length in [7] if shapes else [1, 7, 60]:
+        inputs = {"input": speech.frames(models, 576, 512)[:length].copy(), "h": state, "c": state}
+        assert_close(net.run(inputs), model.reference()[1](inputs), atol=1e-4)
+
+
+def test_the_denoising_example(models, tmp_path):
+    example, clean = Path(__file__).parents[1] / "examples/denoise.py", tmp_path / "clean speech.wav"
+    command = [sys.executable, example, models / "gtcrn/gtcrn.onnx", models / "gtcrn/mix.wav", clean]
+    assert "deadline of 16 ms" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with wave.open(str(clean)) as file:
+        after, before = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768, speech.samples(models)
+    assert len(after) == len(before)
+    quiet, loud = zip(
+        *(np.percentile(x[: len(x) // 512 * 512].reshape(-1, 512).std(axis=1), [10, 95]) for x in (before, after)),
+        strict=True,
+    )
+    assert quiet[1] < quiet[0] / 4
+    assert loud[1] > loud[0] / 2

@@ -1,0 +1,119 @@
+"""Every choice that tuning can make, threads, and the approximations."""
+
+import math
+import re
+
+import numpy as np
+import onnx_models
+import pytest
+from conftest import TARGETS
+from reference import Layer, assert_close
+
+import tvm_rnn
+from tvm_rnn import layers, targets
+from tvm_rnn.compiler import link, pipeline
+from tvm_rnn.compiler.options import Options
+from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.tuning.tasks import tasks_of
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_choices_give_the_same_results(seed, device, tmp_path):
+    rng = np.random.default_rng(seed)
+    layer = Layer(["GRU", "LSTM"][seed % 2], 21, 37, **({"projection": 13} if seed % 2 else {"reset_after": False}))
+    steps, batch = [(1, 1), (9, 1), (3, 7), (70, 5)][seed]
+    options = Options(targets.resolve(TARGETS[device]), shapes={"x": (steps, batch, 21)} if seed < 3 else {})
+    (task,) = tasks_of(layer.model, options)
+    task.prepare()
+    choices = {name: values[rng.integers(len(values))] for name, values in task.space.items()}
+    x = layer.random_inputs(steps, batch)["x"]
+    with tvm_rnn.load(task.compile(choices, tmp_path / "candidate.so"), device) as net:
+        np.testing.assert_allclose(net.run({"x": x})["h"][:, :, 0], layer(x)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("units", [5, 20, 130])
+def test_the_tiles_of_avx512_on_any_host(units, compiled, monkeypatch):
+    """LLVM splits the wide vectors where the host lacks them."""
+    monkeypatch.setattr(targets.Target, "machine", Machine(False, 16, 32, "plain"))
+    layer = Layer("LSTM", 19, units, projection=min(units - 1, 9))
+    inputs = layer.random_inputs(6, 11, lengths=True)
+    assert_close(compiled(layer.model).run(inputs), layer(**inputs))
+
+
+@pytest.mark.parametrize(("inputs", "units", "steps"), [(28, 20, 1), (3, 5, 2)])
+def test_small_fixed_layers_that_llvm_inlines_whole(inputs, units, steps, device, compiled):
+    layer = Layer("LSTM", inputs, units)
+    x = layer.random_inputs(steps, 1)["x"]
+    assert_close(compiled(layer.model, device, shapes={"x": x.shape}).run({"x": x}), layer(x))
+
+
+def test_llvm_is_never_told_that_scratch_cannot_overlap():
+    options = Options(targets.resolve("cortex-a55"))
+    model = tvm_rnn.Sequential(Layer("LSTM", 3, 20).model, layers.Dense(np.ones((2, 20))))
+    kernels, _fused = link.machine_code(pipeline.prepare(model, options, None).scheduled.program, options.target)
+    assert len(set(re.findall(r"!tbaa (!\d+)", kernels.inspect_source("ll")))) == 1
+
+
+@pytest.mark.parametrize(("bidirectional", "precision"), [(False, "fp32"), (True, "int8")])
+def test_threads_give_the_results_of_one(bidirectional, precision, device, compiled):
+    rng, lstm = np.random.default_rng(0), Layer("LSTM", 260, 230, bidirectional=bidirectional)
+    dense = layers.Dense(rng.normal(size=(101, 230 * (1 + bidirectional))) / 20)
+    model = tvm_rnn.Sequential(layers.Embedding(rng.random((9, 260))), lstm.model, dense)
+    one, three = (compiled(model, device, threads=threads, precision=precision) for threads in (1, 3))
+    for steps, batch in (1, 1), (4, 1), (2, 2), (5, 40):
+        inputs = {"x": rng.integers(0, 9, (steps, batch)), "lengths": rng.integers(steps - 1, steps + 1, batch)}
+        assert_close(three.run(inputs), one.run(inputs), atol=1e-6)
+
+
+SPECIAL = [0, 1, -1, 1e-20, 1e6, -1e6, 3e38, -3e38, np.inf, -np.inf, np.nan]
+FUNCTIONS = {  # the exact function, and the absolute and relative error that docs/operators.md promises
+    "Tanh": (np.tanh, 4e-7, 0),
+    "Sigmoid": (lambda x: 0.5 + 0.5 * np.tanh(x / 2), 2e-7, 0),
+    "Exp": (np.exp, 2e-38, 2e-7),
+    "Log": (np.log, 0, 3e-7),
+    "Erf": (np.vectorize(math.erf), 7e-7, 0),
+    "Sin": (np.sin, 3e-7, 0),
+    "Cos": (np.cos, 3e-7, 0),
+    "Atan": (np.arctan, 0, 5e-7),
+    "Relu": (lambda x: np.maximum(x, 0), 0, 0),
+}
+
+
+def test_error_bounds_of_the_approximations(tmp_path, device, compiled):
+    outputs = ", ".join(f"float[] {name}_y" for name in FUNCTIONS)
+    nodes = "\n".join(f"{name}_y = {name}(x)" for name in FUNCTIONS)
+    net = compiled(onnx_models.read(tmp_path, f"(float[N, 16] x) => ({outputs}) {{ {nodes} }}"), device)
+    count = 2**21 if device == "local" else 2**15
+    x = np.resize(
+        [*SPECIAL, *np.linspace(-90, 90, count // 8), *np.linspace(-18, 18, count // 8 * 7 - 11)], (count // 16, 16)
+    )
+    x = x.astype(np.float32)
+    found = net.run({"x": x})
+    for name, (function, absolute, relative) in FUNCTIONS.items():
+        with np.errstate(all="ignore"):
+            expected = function(x.astype(np.float64))
+        expected[expected > np.finfo(np.float32).max] = np.inf
+        tested = ~(np.abs(x) > 1e6) if name in ("Sin", "Cos") else slice(None)
+        np.testing.assert_allclose(
+            found[f"{name}_y"][tested], expected[tested], atol=absolute, rtol=relative, err_msg=name
+        )
+    assert (np.nanmin(found["Tanh_y"]), np.nanmax(found["Tanh_y"])) == (-1, 1)
+    assert (np.nanmin(found["Sigmoid_y"]), np.nanmax(found["Sigmoid_y"])) == (0, 1)
+
+
+def test_powers_and_nested_functions(tmp_path, device, compiled):
+    text = """(float[8] x, float[8] y) => (float[] a, float[] b, float[] c) {
+        a = Pow(x, y)
+        b = Pow(x, three)
+        soft = Softplus(x)
+        c = Tanh(soft)
+    }"""
+    x, y = np.float32([2, -2, -2, -2, 0, 0, 0.3, 7]), np.float32([0.5, 3, 2, 0.5, 0, 2, -1.7, 0])
+    with np.errstate(invalid="ignore"):
+        expected = {"a": x**y, "b": x**3, "c": np.tanh(np.logaddexp(x, 0))}
+    assert_close(
+        compiled(onnx_models.read(tmp_path, text, three=np.float32(3)), device).run({"x": x, "y": y}),
+        expected,
+        1e-6,
+        1e-6,
+    )

@@ -1,0 +1,179 @@
+"""Tuning runs, on real trackers and servers."""
+
+import json
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import boards
+import numpy as np
+import onnx_models
+import pytest
+from reference import Layer, assert_close
+
+import tvm_rnn
+from tvm_rnn import layers, records, toolchain
+from tvm_rnn.runtime import library
+from tvm_rnn.tuning import measure
+from tvm_rnn.tuning.tasks import Task
+
+GRU = Layer("GRU", 10, 24)
+SHAPES = {"x": (8, 1, 10)}
+
+
+def schedules(model, path, **options):
+    return [
+        (layer["schedule"], layer["choices"])
+        for layer in library.read(tvm_rnn.build(model, path, **options)).manifest["layers"]
+    ]
+
+
+def lines(log):
+    return [line for path in log.glob("*.jsonl") for line in path.read_text().splitlines()]
+
+
+def tuning(model, log, *arguments):
+    words = ["tune", str(model), "--log", str(log), *arguments]
+    return boards.python(f"from tvm_rnn.cli import main; sys.exit(main({words!r}))")
+
+
+def test_build_applies_what_tune_found(tmp_path):
+    log, path = tmp_path / "log", tmp_path / "m.so"
+    (result,) = tvm_rnn.tune(GRU.model, seconds=4, shapes=SHAPES, log=log)
+    assert result["after"] <= result["before"]
+    assert len(result["trials"]) >= 2
+    assert schedules(GRU.model, path, shapes={"x": (50, 1, 10)}, log=log) == [("measured", result["choices"])]
+    inputs = GRU.random_inputs(50, 1)
+    assert_close(tvm_rnn.load(path).run(inputs), GRU(**inputs))
+    for other in {"precision": "fp16"}, {"target": "cortex-a72"}, {"threads": 2}:
+        with pytest.warns(UserWarning, match="no record that matches"):
+            assert schedules(GRU.model, path, shapes=SHAPES, log=log, **other)[0][0] == "default"
+
+
+def test_the_emulator_estimates_every_kind_of_kernel(tmp_path):
+    for model in GRU.model, layers.Dense(np.ones((9, 7))), layers.Embedding(np.ones((3, 40))):
+        (result,) = tvm_rnn.tune(model, "emulator:cortex-a53", 0.1, log=tmp_path)
+        assert 100 < result["after"] <= result["before"]
+        assert schedules(model, tmp_path / "m.so", target="cortex-a53", log=tmp_path) == [
+            ("estimated", result["choices"])
+        ]
+
+
+def test_a_killed_run_is_continued_beside_another_tuner(tmp_path):
+    model, log = onnx_models.gru_and_dense(tmp_path / "m.onnx"), tmp_path / "log"
+    with tuning(model, log) as process:
+        boards.wait_until(lambda: len(lines(log)) >= 5)
+        family = boards.family(process)
+        process.kill()
+        boards.wait_until(lambda: boards.have_ended(family))
+    earlier, (path,) = records.read(log), log.glob("*.jsonl")
+    assert schedules(tvm_rnn.read(model), tmp_path / "m.so", log=log)[0][0] == "measured"
+    path.write_text(path.read_text() + '{"format": 1, "work')
+
+    with (
+        tuning(model, log, "--seconds", "1", "--precision", "fp16") as other,
+        pytest.warns(UserWarning, match="1 damaged"),
+    ):
+        tvm_rnn.tune(tvm_rnn.read(model), seconds=3, log=log)
+        assert other.wait(120) == 0
+        now = records.read(log)
+    assert now[: len(earlier)] == earlier
+    assert {record.workload["precision"] for record in now if record.final} == {"fp32", "fp16"}
+    new = [record for record in now[len(earlier) :] if not record.final and record.cost != record.default_cost]
+    assert new
+    assert not any(a.choices == b.choices and a.workload == b.workload for a in earlier for b in new)
+
+
+def test_ctrl_c_leaves_no_process(tmp_path):
+    with tuning(onnx_models.gru_and_dense(tmp_path / "m.onnx"), tmp_path, "--device", "emulator") as process:
+        boards.wait_until(lambda: len(lines(tmp_path)) >= 3)
+        family = boards.family(process)
+        boards.press_ctrl_c(process)
+        assert process.wait(30) == 130
+        boards.wait_until(lambda: boards.have_ended(family), 10)
+
+
+def test_candidates_that_crash_hang_or_are_wrong_are_rejected(tmp_path, monkeypatch):
+    real_link, real_compile, faults = (
+        toolchain.link_freestanding,
+        Task.compile,
+        ["return OK;", "for (;;) {}", "__builtin_trap();"],
+    )
+
+    def compile_with_fault(task, choices, path):
+        fault = faults.pop() if choices and faults else ""
+
+        def link(source, *arguments):
+            source.write_text(
+                source.read_text().replace("  int64_t mode = tvm_rnn_flush", f"{fault}  int64_t mode = tvm_rnn_flush")
+            )
+            return real_link(source, *arguments)
+
+        monkeypatch.setattr(toolchain, "link_freestanding", link)
+        return real_compile(task, choices, path)
+
+    monkeypatch.setattr(Task, "compile", compile_with_fault)
+    monkeypatch.setattr(measure, "_LEAST_PATIENCE", 1)
+    trials = []
+    while len(trials) < 3 or trials[-1] is None:  # each run continues the last
+        (result,) = tvm_rnn.tune(GRU.model, seconds=3, shapes=SHAPES, log=tmp_path)
+        trials = [ratio for ratio in result["trials"] if ratio != 1]
+    assert [ratio is None for ratio in trials[:4]] == [True, True, True, False]
+    assert result["choices"] not in [record.choices for record in records.read(tmp_path) if record.cost is None]
+
+
+def test_a_farm_survives_the_loss_of_a_board(tmp_path):
+    model, log = onnx_models.gru_and_dense(tmp_path / "m.onnx"), tmp_path / "log"
+    with (
+        boards.stock_tracker() as tracker,
+        boards.stock_server(tracker, "farm"),
+        boards.served(tracker, "farm") as doomed,
+    ):
+        boards.wait_for_boards(tracker, "farm", free=2)
+        with tuning(model, log, "--device", f"tracker://{tracker}/farm", "--seconds", "25", "--json") as process:
+            boards.wait_for_boards(tracker, "farm", free=0, busy=2)
+            boards.kill(boards.family(doomed))
+            before = lines(log)
+            assert len(json.loads(process.stdout.read())) == 2
+            assert process.wait() == 0
+    assert lines(log)[: len(before)] == before
+    assert len(lines(log)) > len(before) + 3
+
+
+@pytest.mark.parametrize("board", ["tracker", "ssh", "adb"])
+def test_every_command_works_on_a_remote_aarch64_board(board, tmp_path, monkeypatch, capsys):
+    from tvm_rnn.cli import main
+
+    model = str(onnx_models.gru_and_dense(tmp_path / "m.onnx"))
+    np.savez(tmp_path / "in.npz", x=np.ones((3, 1, 10)))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+    boards.stand_in_adb(tmp_path, tmp_path)
+    with (
+        boards.stock_tracker() as tracker,
+        boards.served(tracker, "arm", "emulator:cortex-a72") if board == "tracker" else nullcontext(),
+        boards.sshd(tmp_path, tmp_path) if board == "ssh" else nullcontext(),
+    ):
+        device = {"tracker": f"tracker://{tracker}/arm", "ssh": "ssh://arm-board", "adb": "adb://pixel"}[board]
+        if board == "tracker":
+            boards.wait_for_boards(tracker, "arm", free=1)
+        for command in [
+            ["tune", model, "--seconds", "0.1"],
+            ["build", model, "-o", "m.so"],
+            ["run", "m.so", "--input", "in.npz", "--output", "out.npz"],
+            ["verify", model, "m.so", "--tolerance", "1e-5"],
+            ["bench", "m.so", "--runs", "3"],
+        ]:
+            assert main([*command, "--device", device]) == 0
+    printed = capsys.readouterr()
+    assert "target: cortex-a72" in printed.err
+    assert "emulated" in printed.err
+    assert library.read(tmp_path / "m.so").manifest["layers"][0]["schedule"] == "measured"
+
+
+def test_a_tracker_that_is_down_gets_one_message(tmp_path):
+    address, model = f"127.0.0.1:{boards.free_port()}", onnx_models.gru_and_dense(tmp_path / "m.onnx")
+    command = [sys.executable, "-m", "tvm_rnn", "tune", model, "--device", f"tracker://{address}/key"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert address in done.stderr
