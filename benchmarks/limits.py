@@ -32,9 +32,9 @@ class Limits:
     def probes(self, row: Row) -> dict[str, Runner]:
         """To be timed along with the row."""
         count = max(self._reread(row) // self._block, 1)
-        data, address = LocalSession().allocate((count * self._block,), "float32")
+        data, _ = LocalSession().allocate((count * self._block,), "float32")
         data[...] = 0
-        start, size = ctypes.c_void_p(address), ctypes.c_long
+        start, size = ctypes.c_void_p(data.ctypes.data), ctypes.c_long
         return {
             "multiply": lambda: (self._library.multiply(start, size(_COUNT)), data),
             "read": lambda: self._library.read_all(start, size(count), size(_PASSES)),

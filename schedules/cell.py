@@ -89,9 +89,6 @@ class CellCode:
         function = lower(schedule.mod["main"], self.settings.machine)
         return _Update(phase.source, product, function, [*step.read, *step.defined])
 
-    def bind(self, routine: Routine, constants: Pointer, scratch: Pointer, threads: Index) -> "BoundCell":
-        return BoundCell(self, routine, constants, scratch, threads)
-
 
 @dataclass
 class BoundCell:
@@ -102,6 +99,7 @@ class BoundCell:
     constants: Pointer
     scratch: Pointer
     threads: Index
+    mirrored: Index  # 1 if a single step is to take its two products, and their panels, in the opposite order
 
     def _area(self, name: str) -> Pointer:
         return (self.scratch + self.code.starts[name]).view("float32")
@@ -121,8 +119,10 @@ class BoundCell:
             self.routine.copy(target, x + gate * code.cell.units, code.cell.units)
 
     def project(self, rows: Index) -> None:
-        if self.code.input:
-            self._multiply(self.code.input, self._area("gathered"), self.code.input.depth, "projected", rows, 0)
+        with self.routine.when(self.mirrored > 0):
+            self._multiply_state(self.code.updates[0], rows, 1)
+        if product := self.code.input:
+            self._multiply(product, self._area("gathered"), product.depth, "projected", rows, self.mirrored)
 
     def scale_state(self, slot: Index, factor: Pointer) -> None:
         for name in self.code.cell.state:
@@ -131,17 +131,22 @@ class BoundCell:
 
     def step(self, number: Index, running: Index, first_row: Index) -> None:
         code, routine = self.code, self.routine
-        for source, product, function, vectors in code.updates:
+        for update in code.updates:
+            source, product, function, vectors = update
             written = round_up(code.widths[source], lanes_for(code.widths[source], code.settings.machine))
             if source not in code.cell.state and product.depth > written:
                 with routine.loop(running) as slot:
                     routine.clear(self.vector(source, slot) + written, product.depth - written)
             # Weights that overflow a cache are walked to and fro, so each step begins with those still in it.
-            self._multiply(product, self.vector(source, 0), code.padded[source], "product", running, number % 2)
+            with routine.when(update is not code.updates[0] or self.mirrored < 1):
+                self._multiply_state(update, running, (number + self.mirrored) % 2)
             with routine.loop(running) as slot:
                 projected = self._area("projected") + (first_row + slot) * code.projected_width
                 products = projected, self._area("product") + slot * product.width
                 routine.call("gates", function, *products, *(self.vector(name, slot) for name in vectors))
+
+    def _multiply_state(self, update: _Update, rows: Index, backwards: Index) -> None:
+        self._multiply(update.product, self.vector(update.source, 0), self.code.padded[update.source], "product", rows, backwards)
 
     def _multiply(self, product: Product, x: Pointer, stride: int, area: str, rows: Index, backwards: Index) -> None:
         y, quantized = self._area(area), self._area("quantized")

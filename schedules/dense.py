@@ -20,7 +20,7 @@ def schedule(dense: Dense, signature: Signature, settings: Settings, program: Pr
 
     routine = Routine(program)
     x, y, weights, memory = routine.pointer(), routine.pointer(), routine.pointer("uint8"), routine.pointer()
-    rows, threads = routine.integer(rows), routine.integer()
+    rows, (threads, _) = routine.integer(rows), routine.context()
     # The caller's rows serve as they are, unless the product wants them padded.
     pads_x, pads_y = product.depth > inputs, product.width > outputs
     widths = product.depth * pads_x, product.width * pads_y, product.quantized_words

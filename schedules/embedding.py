@@ -27,7 +27,7 @@ def schedule(embedding: Embedding, signature: Signature, settings: Settings, pro
 
     routine = Routine(program)
     ids, y, weights, _ = routine.pointer("int64"), routine.pointer(), routine.pointer("uint8"), routine.pointer()
-    count, threads = routine.integer(*signature.integers), routine.integer()
+    count, (threads, _) = routine.integer(*signature.integers), routine.context()
     share = routine.let(ceil_div(count, settings.threads))
 
     def task(number: Index) -> None:

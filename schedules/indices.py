@@ -11,7 +11,7 @@ def schedule_check(checked: Checked, signature: Signature, settings: Settings, p
     """Leaves two int64 values in scratch: whether to refuse the call, and the first value that is to blame."""
     routine = Routine(program)
     values, accepted, _, fault = (routine.pointer("int64") for _ in range(4))
-    count, limit, _ = routine.integer(), routine.integer(), routine.integer()
+    count, limit, _ = routine.integer(), routine.integer(), routine.context()
     fault[0] = 0
     with routine.loop(count) as number:
         position = routine.let(count - 1 - number)
@@ -31,7 +31,7 @@ def schedule_order(order: StepOrder, signature: Signature, settings: Settings, p
     """A counting sort, so that the time stays linear in the rows and the sequences."""
     routine = Routine(program)
     offsets, rows_in_order, _, scratch = (routine.pointer("int64") for _ in range(4))
-    rows, batch, _ = routine.integer(), routine.integer(), routine.integer()
+    rows, batch, _ = routine.integer(), routine.integer(), routine.context()
     next_rank, first_row = scratch, scratch + (rows + 1)  # by length, and by step
     routine.clear(next_rank, rows + 1)
     with routine.loop(batch) as sequence:

@@ -14,7 +14,7 @@ def bounded(machine: Machine, x: Expr, bound: Expr, above: bool) -> Expr:
 
 
 def dot4(machine: Machine, total: Expr, x: Expr, weight: Expr) -> Expr:
-    """Each lane gains the dot product of four int8 pairs. All are within ±127, so two products fit in 16 bits."""
+    """Each lane gains the dot product of four pairs of bytes, in the form that `machine` asks for."""
     lanes = total.ty.dtype.lanes
     if machine.dot == "plain":
         return sum((_byte(x, index) * _byte(weight, index) for index in range(4)), total)
@@ -31,25 +31,14 @@ def _sdot(total: Expr, x: Expr, weight: Expr) -> Expr:
 
 
 def _smull(total: Expr, x: Expr, weight: Expr) -> Expr:
-    """ARMv8.0: smull, smull2, addp and sadalp."""
+    """ARMv8.0: smull, smull2, addp and sadalp. Values are within ±127, so two products fit in 16 bits."""
     products = x.astype("int16x16") * weight.astype("int16x16")
     pairs = tirx.Shuffle([products], list(range(0, 16, 2))) + tirx.Shuffle([products], list(range(1, 16, 2)))
     return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.saddlp", pairs)
 
 
-def _unsigned_by_signed(x: Expr, weight: Expr) -> tuple[Expr, Expr]:
-    """x86 multiplies unsigned bytes by signed ones, so the sign of x moves to the weight."""
-    dtype = str(x.ty.dtype)
-    zero = tirx.Broadcast(tirx.const(0, "int8"), x.ty.dtype.lanes)
-    magnitude = tirx.Select(x < zero, zero - x, x)
-    if dtype == "int8x32":
-        return magnitude, tirx.call_llvm_pure_intrin(dtype, "llvm.x86.avx2.psign.b", weight, x)
-    return magnitude, tirx.Select(x < zero, zero - weight, weight)  # AVX-512 has a masked subtraction instead
-
-
 def _vnni(total: Expr, x: Expr, weight: Expr) -> Expr:
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.ty.dtype.lanes}"
-    return tirx.call_llvm_pure_intrin(total.ty, name, total, *_unsigned_by_signed(x, weight))
+    return tirx.call_llvm_pure_intrin(total.ty, f"llvm.x86.avx512.vpdpbusd.{32 * total.ty.dtype.lanes}", total, weight, x)
 
 
 def _maddubs(total: Expr, x: Expr, weight: Expr) -> Expr:
@@ -58,6 +47,12 @@ def _maddubs(total: Expr, x: Expr, weight: Expr) -> Expr:
         8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
         16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
     }[lanes]
-    pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", of_bytes, *_unsigned_by_signed(x, weight))
+    pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", of_bytes, weight, x)
     ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * lanes)
-    return total + tirx.call_llvm_pure_intrin(total.ty, of_words, pairs, ones)
+    return _in_order(total + tirx.call_llvm_pure_intrin(total.ty, of_words, pairs, ones))
+
+
+def _in_order(total: Expr) -> Expr:
+    """Costs no instruction. Without it LLVM regroups a chain of integer additions, and runs out of registers."""
+    floats = tirx.reinterpret(f"float32x{total.ty.dtype.lanes}", total)
+    return tirx.reinterpret(total.ty.dtype, tirx.call_llvm_pure_intrin(floats.ty, "llvm.arithmetic.fence", floats))

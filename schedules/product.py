@@ -51,8 +51,10 @@ class Product:
         self.width = self.tasks * self.panels * self.columns
         self.block = block_size(self.inputs) if self.quantized else self.tiling.unroll
         self.depth = round_up(self.inputs, self.block)
-        # A quantised row is its int8 values, then its scales.
-        self.quantized_words = self.depth // 4 + self.depth // self.block if self.quantized else 0
+        # A quantised row is its int8 values, its scales and its corrections. These are their starts, in words.
+        words, blocks = self.depth // 4, self.depth // self.block
+        self._parts = (0, words, words + blocks) if self.quantized else (0,)
+        self.quantized_words = words + 2 * blocks if self.quantized else 0
         self._pack(dense, gates, constants)
 
     def _pack(self, dense: linear.Dense, gates: int, constants: Layout) -> None:
@@ -66,7 +68,9 @@ class Product:
         values, scales = narrow(dense.weight, self.settings.precision)
         values = np.ascontiguousarray(pad(values, 1, self.depth))
         bias = np.zeros(len(values), np.float32) if dense.bias is None else dense.bias
-        arrays = [values, bias] if scales is None else [values.view(np.int32), scales, bias]
+        arrays = [values, bias]
+        if scales is not None:
+            arrays[:1] = (values.view(np.uint8) + np.uint8(self.settings.machine.weight_offset)).view(np.int32), scales
         self._arrays = [(constants.store(packed), packed[0].nbytes) for packed in map(panels, arrays)]
 
     def load_row(self, routine: Routine, target: Pointer, x: Pointer) -> None:
@@ -93,7 +97,7 @@ class Product:
             quantize = _quantize_function(self.settings.machine, self.depth // self.block, self.block)
             with routine.loop(rows) as row:
                 target = quantized + row * self.quantized_words
-                routine.call("quantize", quantize, x + row * x_stride, target, target + self.depth // 4)
+                routine.call("quantize", quantize, x + row * x_stride, *(target + start for start in self._parts))
             x, x_stride = quantized, self.quantized_words
         walk = self._walk(routine.program, x_stride)
         threaded = self.tasks > 1 and tirx.all(threads > 1, rows * self.width * self.depth >= WORTH_A_THREAD)
@@ -117,7 +121,7 @@ class Product:
             weights = [constants + start + panel * size for start, size in self._arrays]
             with routine.loop(count) as number:
                 row = first_row + number * height
-                operands = [x + row * x_stride] + [x + row * x_stride + self.depth // 4] * self.quantized
+                operands = [x + row * x_stride + start for start in self._parts]
                 routine.call("tile", function, *operands, *weights, y + row * self.width + panel * self.columns)
 
         done: Index = 0
@@ -138,7 +142,8 @@ class Product:
 @cache
 def _quantize_function(machine: Machine, blocks: int, block: int) -> tirx.PrimFunc:
     x = te.placeholder((blocks, block), name="x")
-    schedule = schedule_of([x, *linear.quantize(x)])
+    schedule = schedule_of([x, *linear.quantize(x, machine.bounded_together, machine.weight_offset)])
     schedule.vectorize(schedule.get_loops("values")[-1])
-    schedule.unroll(schedule.get_loops("peak")[-1])  # LLVM makes a vector reduction of an integer maximum
+    for reduction in ("peak", "correction") if machine.weight_offset else ("peak",):
+        schedule.decompose_reduction(reduction, schedule.get_loops(reduction)[-1])  # LLVM vectorises what remains
     return lower(schedule.mod["main"], machine)

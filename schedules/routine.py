@@ -92,7 +92,7 @@ class Signature(NamedTuple):
 
 @dataclass
 class Kernel:
-    """A function of (inputs, outputs, constants, scratch, integers, threads) that the library's entry calls."""
+    """A function of (inputs, outputs, constants, scratch, integers, context) that the library's entry calls."""
 
     function: tirx.PrimFunc
     constants: Layout = field(default_factory=Layout)
@@ -152,6 +152,10 @@ class Routine:
         """An int64 parameter, which gives way to its value if that is known now."""
         self._parameters.append(tirx.Var("integer", "int64"))
         return folded(known) if isinstance(folded(known), int) else self._parameters[-1]
+
+    def context(self) -> tuple[Index, Index]:
+        """A kernel's last parameters: the threads that it may use, and a turn, which is 0 and 1 in alternate calls."""
+        return self.integer(), self.integer()
 
     def finish(self) -> tirx.PrimFunc:
         # No count here is negative, so the machine's own division will do.

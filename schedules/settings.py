@@ -15,6 +15,16 @@ class Machine:
     dot: Literal["sdot", "smull", "vnni", "maddubs", "plain"]  # how it multiplies int8
     in_order: bool = False
 
+    @property
+    def weight_offset(self) -> int:
+        """x86 multiplies unsigned bytes by signed ones, so its int8 weights are stored with 128 added."""
+        return 128 if self.dot in ("vnni", "maddubs") else 0
+
+    @property
+    def bounded_together(self) -> int:
+        """Neighbouring inputs whose magnitudes must sum to at most 128: maddubs adds two products in 16 bits."""
+        return 2 if self.dot == "maddubs" else 1
+
 
 @dataclass
 class Choices:

@@ -50,7 +50,7 @@ def choose_tiling(name: str, settings: Settings, vectors: int, depth: int, rows:
     sums = min(height * width * streams, max(h * w for h, w in shapes.values()))
     if settings.precision == "int8":  # one block of words is unrolled instead
         return Tiling(height, width, sums, 1)
-    unroll = choices.pick(f"{name}.unroll", 4 if machine.neon else 2, (1, 2, 4, 8))
+    unroll = choices.pick(f"{name}.unroll", 4 if machine.neon or settings.precision == "fp16" else 2, (1, 2, 4, 8))
     return Tiling(height, width, sums, min(unroll, depth))
 
 
@@ -94,16 +94,17 @@ class Tile(NamedTuple):
 
 @cache
 def tile_function(tile: Tile) -> tirx.PrimFunc:
-    """y = x @ weight + bias for one tile, with (x, weight, bias, y) or (x, x_scale, weight, weight_scale, bias, y)."""
+    """y = x @ weight + bias for one tile, as a function of the operands below, then bias and y."""
     if tile.precision == "int8":
         blocks = tile.depth // (4 * tile.unroll)
         operands = [
             te.placeholder((tile.rows, tile.depth // 4), "int32", "x"),
             te.placeholder((tile.rows, blocks), "float32", "x_scale"),
+            te.placeholder((tile.rows, blocks), "int32", "x_correction"),
             te.placeholder((tile.panels, blocks, tile.unroll, tile.columns), "int32", "weight"),
             te.placeholder((tile.panels, blocks, tile.columns), "float32", "weight_scale"),
         ]
-        sums = linear.quantized_product(*operands)
+        sums = linear.quantized_product(*operands, corrected=tile.machine.weight_offset > 0)
     else:
         operands = [
             te.placeholder((tile.rows, tile.depth), "float32", "x"),
@@ -113,7 +114,7 @@ def tile_function(tile: Tile) -> tirx.PrimFunc:
     bias = te.placeholder((tile.panels, tile.columns), name="bias")
     schedule = schedule_of([*operands, bias, linear.add_bias(sums, bias)])
     _schedule(schedule, tile)
-    strides = {"x": tile.x_stride, "x_scale": tile.x_stride, "y": tile.y_stride}
+    strides = dict.fromkeys(("x", "x_scale", "x_correction"), tile.x_stride) | {"y": tile.y_stride}
     return lower(schedule.mod["main"], tile.machine, strides)
 
 
@@ -121,7 +122,9 @@ def _schedule(schedule: s_tir.Schedule, tile: Tile) -> None:
     """Depth is the only loop that remains, so every sum has a register of its own."""
 
     def unroll_tile(row: object, panel: object, column: object, *outer: object) -> None:
-        vector, lane = schedule.split(column, [None, tile.lanes])
+        # NEON widens the two halves of one register of fp16 values.
+        paired = tile.machine.neon and tile.precision == "fp16" and tile.columns % (2 * tile.lanes) == 0
+        vector, lane = schedule.split(column, [None, tile.lanes * (2 if paired else 1)])
         # The operand with fewer registers stays loaded while the other passes by.
         tall = tile.rows > tile.panels * tile.columns // tile.lanes
         registers = (row, panel, vector) if tall else (panel, vector, row)

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_rnn.ops.cells import Cell
 from tvm_rnn.ops.recurrent import Recurrent
-from tvm_rnn.schedules.cell import CellCode
+from tvm_rnn.schedules.cell import BoundCell, CellCode
 from tvm_rnn.schedules.product import WORTH_A_THREAD
 from tvm_rnn.schedules.routine import (
     Index,
@@ -60,7 +60,7 @@ def schedule(layer: Recurrent, signature: Signature, settings: Settings, program
     routine = Routine(program)
     tensors = [routine.pointer() for _ in (*signature.inputs, *signature.outputs)]
     weights, scratch = routine.pointer("uint8"), routine.pointer("uint8")
-    steps, batch, threads = routine.integer(steps), routine.integer(batch), routine.integer()
+    steps, batch, (threads, turn) = routine.integer(steps), routine.integer(batch), routine.context()
     size, worthwhile = group_size(steps, batch)
     size = routine.let(size)
     jobs = routine.let(ceil_div(batch, size) * directions)
@@ -72,13 +72,13 @@ def schedule(layer: Recurrent, signature: Signature, settings: Settings, program
     starts = [constants.include(code.constants) for code in codes]
 
     def worker(number: Index) -> None:
-        with routine.loop(ceil_div(jobs - number, workers)) as turn:
-            job = routine.let(number + turn * workers)
+        with routine.loop(ceil_div(jobs - number, workers)) as round_number:
+            job = routine.let(number + round_number * workers)
             first = job // directions * size
             for direction, function in enumerate(functions):
                 with routine.when(job % directions >= direction), routine.when(job % directions <= direction):
                     memory = weights + starts[direction], scratch + number * scratches[0].size
-                    where = direction, first, smaller(size, batch - first), select(threaded, 1, threads)
+                    where = direction, first, smaller(size, batch - first), select(threaded, 1, threads), turn
                     routine.call("time_loop", function, *tensors, *memory, steps, batch, *where)
 
     routine.tasks(workers, threaded, worker)
@@ -112,7 +112,10 @@ class _Group:
         self.steps, self.batch = map(routine.integer, signature.integers)
         self.direction, self.first = routine.integer(), routine.integer()
         self.count = routine.integer(1 if code.slots == 1 else code.rows)
-        self.cell = code.bind(routine, constants, self.scratch, threads=routine.integer())
+        threads, turn = routine.context()
+        # A single step rereads all its weights in the next call, so calls take turns in walking them backwards.
+        mirrored = routine.let(select("keep" not in self.inputs and self.steps < 2, turn, 0))
+        self.cell = BoundCell(code, routine, constants, self.scratch, threads, mirrored)
         self.ragged = bool(integral.keys() & self.inputs.keys())
         self.order, self.lengths = (
             self.scratch.view("int64") + code.scratch.reserve(8 * code.slots) // 8 for _ in range(2)
@@ -202,9 +205,8 @@ class _Group:
         routine = self.routine
         if "keep" in self.inputs:
             with routine.loop(running) as slot:
-                self.cell.scale_state(
-                    slot, self.inputs["keep"] + self._row(self.layer.input_axes, slot, self._time(slot, step))
-                )
+                row = self._row(self.layer.input_axes, slot, self._time(slot, step))
+                self.cell.scale_state(slot, self.inputs["keep"] + row)
         self.cell.step(step, running, first_row)
         with routine.loop(running) as slot:
             row = self._row(self.layer.output_axes, slot, self._time(slot, step))

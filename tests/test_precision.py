@@ -7,23 +7,27 @@ import native
 import numpy as np
 import pytest
 import speech
+from conftest import TARGETS
 from reference import Layer, assert_close
 from test_compat import case
+from tvm import tirx
 
 import tvm_rnn
-from tvm_rnn import layers
+from tvm_rnn import layers, targets
 from tvm_rnn.cli.demo import Pronouncer
+from tvm_rnn.schedules.settings import Machine
 
 # maddubs or VNNI, sdot, and smull on a core that has nothing newer.
 PATHS = ["local", "emulator", "emulator:cortex-a53"]
 
 
-def quantized(matrix):
+def quantized(matrix, together=1):
     """What the int8 kernels should see: a scale for each 32 values of a row."""
     result = np.array(matrix, np.float32)
     for start in range(0, result.shape[-1], 32):
         block = result[..., start : start + 32]
-        scale = np.maximum(np.abs(block).max(axis=-1, keepdims=True), np.float32(1e-30)) / np.float32(127)
+        peaks = np.abs(block).reshape(*block.shape[:-1], -1, together).sum(axis=-1)
+        scale = np.maximum(peaks.max(axis=-1, keepdims=True), np.float32(1e-30)) / np.float32(127)
         block[...] = np.rint(block / scale) * scale
     return result.astype(np.float64)
 
@@ -33,15 +37,28 @@ def test_int8_products_are_exact_on_the_quantised_values(device, target, compile
     rng = np.random.default_rng(0)
     weight, x = rng.uniform(-1, 1, (21, 70)), rng.uniform(-1, 1, (9, 1, 70))
     weight[0], x[0] = 0, 0
-    weight[1], weight[2], x[1], x[2] = 1, -1, 1, -1  # ±127 throughout: the largest sums that can occur
+    weight[1], weight[2], x[1], x[2], x[5] = 1, -1, 1, -1, np.arange(70) % 2  # ±127 throughout: the largest sums that can occur
     weight[3, 5], x[3, 0, 40] = 1e4, 1e6  # an outlier spoils its own block and no other
     x[4, 0, 69] = np.nan
     net = compiled(layers.Dense(weight), device, precision="int8", **({"target": target} if target else {}))
-    y, expected = net.run({"x": x})["y"], quantized(x) @ quantized(weight).T
+    together = targets.resolve(target or TARGETS[device]).machine.bounded_together
+    y, expected = net.run({"x": x})["y"], quantized(x, together) @ quantized(weight).T
     assert np.isnan(y[4]).all()
     np.testing.assert_allclose(y, expected, rtol=1e-5, atol=1e-5)
     assert not y[0].any()
-    assert y[1, 0, 1:3].tolist() == pytest.approx([70, -70])
+
+
+def test_the_vnni_path_with_its_instruction_spelled_out(compiled, monkeypatch):
+    """Neither QEMU nor every host has vpdpbusd, so here its definition stands in for it."""
+
+    def vpdpbusd(dtype, name, total, unsigned, signed):
+        assert "vpdpbusd" in name
+        products = (unsigned.astype("int32x32") & 255) * signed.astype("int32x32")
+        return sum((tirx.Shuffle([products], list(range(start, 32, 4))) for start in range(4)), total)
+
+    monkeypatch.setattr(targets.Target, "machine", Machine(False, 8, 15, "vnni"))
+    monkeypatch.setattr(tirx, "call_llvm_pure_intrin", vpdpbusd)
+    test_int8_products_are_exact_on_the_quantised_values("local", None, compiled)
 
 
 @pytest.mark.parametrize("device", PATHS)

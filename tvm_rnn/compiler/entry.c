@@ -62,7 +62,7 @@ HIDDEN extern char constants[];
 static int place(const int64_t *dim, int64_t *offset);
 static void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes);
 static int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume,
-                   char *workspace, const int64_t *offset, int64_t threads, int64_t *fault);
+                   char *workspace, const int64_t *offset, int64_t threads, int64_t turn, int64_t *fault);
 static size_t workspace_size(const int64_t *dim);
 static size_t state_size(const int64_t *dim);
 static int reset(const int64_t *dim, void *state);
@@ -70,20 +70,21 @@ static int run(const int64_t *dim, void **input, void *const *output, void *stat
 #include "model.inc"
 
 static int start(const int64_t *dim, void **input, void *const *output, void *const *state, int resume,
-                 void *workspace, size_t size, int64_t threads, int64_t *fault) {
+                 void *workspace, size_t size, int64_t threads, int64_t turn, int64_t *fault) {
   int64_t offset[SLOTS + 1];
   int status = place(dim, offset);
   if (status) return status;
   if (size < (size_t)offset[SLOTS] + ALIGNMENT) return SMALL_WORKSPACE;
   int64_t mode = tvm_rnn_flush_denormals();
-  status = execute(dim, input, output, state, resume, (char *)aligned((intptr_t)workspace), offset, threads, fault);
+  char *slots = (char *)aligned((intptr_t)workspace);
+  status = execute(dim, input, output, state, resume, slots, offset, threads, turn, fault);
   tvm_rnn_restore_mode(mode);
   return status;
 }
 
 // The C interface. A state is this header, then each layer's vectors.
 typedef struct {
-  int64_t size, started;
+  int64_t size, calls;
 } StateHeader;
 
 static size_t workspace_size(const int64_t *dim) {
@@ -112,7 +113,7 @@ static int reset(const int64_t *dim, void *state) {
 static int run(const int64_t *dim, void **input, void *const *output, void *state, void *workspace, size_t size) {
   int64_t fault[2], offset[STATES + 1];
   if (!workspace) return NULL_ARGUMENT;
-  if (!state) return start(dim, input, output, NULL, 0, workspace, size, 1, fault);
+  if (!state) return start(dim, input, output, NULL, 0, workspace, size, 1, 0, fault);
   if (!STREAMS) return CANNOT_STREAM;
   StateHeader header;
   copy(&header, state, sizeof header);
@@ -120,15 +121,14 @@ static int run(const int64_t *dim, void **input, void *const *output, void *stat
   if (!expected || header.size != expected) return expected ? WRONG_STATE : BAD_DIMS;
   void *vectors[STATES + 1];
   for (int i = 0; i < STATES; i++) vectors[i] = (char *)state + offset[i];
-  int status = start(dim, input, output, vectors, header.started, workspace, size, 1, fault);
-  if (!status) copy(state, &(StateHeader){expected, 1}, sizeof header);
+  int status = start(dim, input, output, vectors, header.calls > 0, workspace, size, 1, header.calls & 1, fault);
+  if (!status) copy(state, &(StateHeader){expected, header.calls + 1}, sizeof header);
   return status;
 }
 
 // The FFI interface, which only our runtime calls. It has checked every shape and type.
 static void *address(const TVMFFIAny *argument) {
   if (argument->type_index == kTVMFFINone) return NULL;
-  if (argument->type_index == kTVMFFIInt) return (void *)argument->v_int64;
   const DLTensor *tensor = argument->v_ptr;
   if (argument->type_index == kTVMFFITensor) tensor = (const DLTensor *)(argument->v_obj + 1);
   return tensor->data ? (char *)tensor->data + tensor->byte_offset : constants;  // an empty tensor may have no data
@@ -151,7 +151,7 @@ EXPORT int __tvm_ffi_plan(void *handle, const TVMFFIAny *arguments, int32_t coun
 }
 
 // run(mode, dims, workspace, inputs..., outputs..., states...). Mode 0 has no states, 1 saves them, and 2 also
-// resumes from them. After a failed check, the two values that follow the dims are the culprit and its limit.
+// resumes from them. Three values follow the dims: the turn, then a failed check's culprit and limit.
 EXPORT int __tvm_ffi_run(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
   int mode = count ? arguments->v_int64 : 0;
   if (count != 3 + INPUTS + OUTPUTS + (mode ? STATES : 0)) return answer(result, NULL_ARGUMENT);
@@ -159,5 +159,7 @@ EXPORT int __tvm_ffi_run(void *handle, const TVMFFIAny *arguments, int32_t count
   for (int i = 3; i < count; i++) tensors[i - 3] = address(arguments + i);
   int64_t *dim = address(arguments + 1);
   void **state = mode ? tensors + INPUTS + OUTPUTS : NULL, *workspace = address(arguments + 2);
-  return answer(result, start(dim, tensors, tensors + INPUTS, state, mode == 2, workspace, SIZE_MAX, THREADS, dim + DIMS));
+  int64_t turn = dim[DIMS] ^= 1, *fault = dim + DIMS + 1;
+  int status = start(dim, tensors, tensors + INPUTS, state, mode == 2, workspace, SIZE_MAX, THREADS, turn, fault);
+  return answer(result, status);
 }

@@ -35,7 +35,7 @@ class Entry:
             "int place(const int64_t *dim, int64_t *offset)": self._place(),
             "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
             "int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume, "
-            "char *workspace, const int64_t *offset, int64_t threads, int64_t *fault)": self._execute(),
+            "char *workspace, const int64_t *offset, int64_t threads, int64_t turn, int64_t *fault)": self._execute(),
         }
         lines = [f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};"]
         lines += dict.fromkeys(map(self._prototype, self.steps))
@@ -56,7 +56,7 @@ class Entry:
 
     def _prototype(self, step: Step) -> str:
         types = ["void *" if a is None or isinstance(a, Buffer | Layout) else "int64_t" for a in step.arguments]
-        return f"HIDDEN {'int' if step.call else 'void'} {step.symbol}({', '.join(types + ['int64_t'] * bool(step.call))});"
+        return f"HIDDEN {'int' if step.call else 'void'} {step.symbol}({', '.join(types + ['int64_t, int64_t'] * bool(step.call))});"
 
     def _place(self) -> Iterator[str]:
         buffers = [item for item in self.memory.places if isinstance(item, Buffer)]
@@ -121,7 +121,7 @@ class Entry:
             if call is step.call:
                 position = list(call.inputs).index(f"{vector}0")
                 arguments[position] = f"resume ? state[{number}] : {arguments[position]}"
-        yield f"{step.symbol}({', '.join(arguments + ['threads'] * bool(step.call))});"
+        yield f"{step.symbol}({', '.join(arguments + ['threads, turn'] * bool(step.call))});"
         if step.call in self.interface.checks:
             scratch, _, limit = arguments[-3:]
             verdict, code = f"((int64_t *)({scratch}))", f"FIRST_CHECK + {self.interface.checks.index(step.call)}"

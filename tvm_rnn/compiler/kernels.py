@@ -23,7 +23,7 @@ class Step(NamedTuple):
     """One call in the library's entry function."""
 
     symbol: str
-    arguments: Sequence[Buffer | Layout | Dim | None]  # a site's kernel also takes the number of threads
+    arguments: Sequence[Buffer | Layout | Dim | None]  # a site's kernel also takes the call's context
     call: SiteCall | None = None
 
 

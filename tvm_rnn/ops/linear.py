@@ -40,8 +40,11 @@ def product(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
     return te.compute(shape, lambda r, p, j: te.sum(x[r, k] * weight[p, k, j].astype("float32"), k), "sums")
 
 
-def quantized_product(x: te.Tensor, x_scale: te.Tensor, weight: te.Tensor, weight_scale: te.Tensor) -> te.Tensor:
-    """The same product on words of four int8 values: exact within each block, then scaled in float32."""
+def quantized_product(x: te.Tensor, x_scale: te.Tensor, x_correction: te.Tensor, weight: te.Tensor, weight_scale: te.Tensor, corrected: bool) -> te.Tensor:
+    """The same product on words of four int8 values: exact within each block, then scaled in float32.
+
+    Where the weights are stored with an offset, `x_correction` takes its share out again.
+    """
     panels, blocks, words, columns = weight.shape
     k, block = te.reduce_axis((0, words), "k"), te.reduce_axis((0, blocks), "block")
 
@@ -49,7 +52,8 @@ def quantized_product(x: te.Tensor, x_scale: te.Tensor, weight: te.Tensor, weigh
         return te.sum(tirx.call_intrin("int32", DOT4, x[r, b * words + k], weight[p, b, k, j]), k)
 
     def scaled(r: Expr, p: Expr, j: Expr) -> Expr:
-        return te.sum(dots[block, r, p, j].astype("float32") * weight_scale[p, block, j] * x_scale[r, block], block)
+        exact = dots[block, r, p, j] + x_correction[r, block] if corrected else dots[block, r, p, j]
+        return te.sum(exact.astype("float32") * weight_scale[p, block, j] * x_scale[r, block], block)
 
     dots = te.compute((blocks, x.shape[0], panels, columns), dot, "dots")
     return te.compute((x.shape[0], panels, columns), scaled, "sums")
@@ -59,19 +63,28 @@ def add_bias(sums: te.Tensor, bias: te.Tensor) -> te.Tensor:
     return te.compute(sums.shape, lambda r, p, j: sums[r, p, j] + bias[p, j], "y")
 
 
-def quantize(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
-    """x [blocks, size] as int8 values within ±127, and a scale for each block."""
-    k = te.reduce_axis((0, x.shape[1]), "k")
-    # As integers, magnitudes keep their order and NaN is the largest, so a NaN reaches the scale.
-    peak = te.compute(x.shape[:1], lambda b: te.max(tirx.reinterpret("int32", x[b, k]) & 0x7FFFFFFF, k), "peak")
-    smallest = tirx.const(1e-30, "float32")  # an all-zero block must not divide by zero
-    scale = te.compute(
-        peak.shape, lambda b: te.max(tirx.reinterpret("float32", peak[b]), smallest) * (1 / 127), "scale"
-    )
-    values = te.compute(
-        x.shape, lambda b, i: tirx.reinterpret("int32", x[b, i] * (1 / scale[b]) + ROUNDER).astype("int8"), "values"
-    )
-    return values, scale
+def quantize(x: te.Tensor, together: int, weight_offset: int) -> tuple[te.Tensor, ...]:
+    """x [blocks, size] as int8 values, then each block's scale, and its correction for the weights' offset.
+
+    The scale brings the magnitudes of each `together` neighbours to a sum of at most 127, before rounding.
+    """
+    blocks, size = x.shape
+    group, k = te.reduce_axis((0, size // together), "group"), te.reduce_axis((0, size), "k")
+
+    def peak_of(b: Expr) -> Expr:
+        first, *others = (tirx.abs(x[b, group * together + i]) for i in range(together))
+        # As integers, magnitudes keep their order and NaN is the largest, so a NaN reaches the scale.
+        return te.max(tirx.reinterpret("int32", sum(others, first)), group)
+
+    def rounded(b: Expr, i: Expr) -> Expr:
+        return tirx.reinterpret("int32", x[b, i] * (1 / scale[b]) + ROUNDER).astype("int8")
+
+    peak, least = te.compute((blocks,), peak_of, "peak"), tirx.const(1e-30, "float32")  # zeros must not divide by zero
+    scale = te.compute((blocks,), lambda b: te.max(tirx.reinterpret("float32", peak[b]), least) * (1 / 127), "scale")
+    values = te.compute(x.shape, rounded, "values")
+    if not weight_offset:
+        return values, scale, te.placeholder((blocks,), "int32", "correction")
+    return values, scale, te.compute((blocks,), lambda b: te.sum(values[b, k].astype("int32") * -weight_offset, k), "correction")
 
 
 def table_row(row: te.Tensor, scale: te.Tensor | None, bias: te.Tensor | None, block: int) -> te.Tensor:

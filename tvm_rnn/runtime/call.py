@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.runtime import inputs as checks
+from tvm_rnn.runtime.inputs import all_sizes
 from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS
 from tvm_rnn.runtime.session import Memory, Module, Session
 
-# Copying a small array costs less than asking NumPy for its address. Larger ones are used in place.
-_LARGEST_COPY = 32 * 1024
+# Copying a small array to a buffer that is already bound costs less than passing it. Larger ones are used in place.
+_LARGEST_COPY = 2048
 
 ALONE, START, RESUME = range(3)  # what a call does with a stream's state
 
@@ -32,115 +32,102 @@ class Held(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _InPlace:
-    """Stands in for a buffer by passing the address of the caller's array, or of a new one that becomes the caller's."""
-
-    def __init__(self, arguments: list[Any], position: int) -> None:
-        self._arguments, self._position = arguments, position
-        self.array: Any = None
-
-    def __setitem__(self, everything: Any, array: np.ndarray) -> None:
-        flags = array.flags
-        self.array = array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
-        self._arguments[self._position] = self.array.ctypes.data
-
-    def copy(self) -> np.ndarray:
-        array, self.array = self.array, None
-        return array
-
-
 class Call:
-    """`feed`, then `run`. In between calls it keeps no array of the caller's."""
+    """`feed`, then `run`. A single step takes about as long as these two methods, so they do little."""
 
     def __init__(self, loaded: Loaded, shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int]) -> None:
-        self._loaded, manifest = loaded, loaded.manifest
-        self._dims, dims_handle = loaded.session.allocate((len(sizes) + 2,), "int64")  # then room for a fault
-        self._dims[...] = np.array([*sizes.values(), 0, 0], np.int64)
+        self._loaded, session, manifest = loaded, loaded.session, loaded.manifest
+        self._dims, dims_handle = session.allocate((len(sizes) + 3,), "int64")  # as entry.c lays them out
+        self._dims[...] = np.array([*sizes.values(), 0, 0, 0], np.int64)
         self.bytes, (expected, self.output_shapes, self.state_shapes) = self._plan(dims_handle, sizes)
         for name, found in shapes.items():
             if found != expected[name]:
                 raise mismatch(f"the shape of input {name!r}", list(expected[name]), list(found))
+
         self._function = loaded.module.function("run")
-        self._workspace, workspace_handle = loaded.session.allocate((self.bytes,), "uint8")
+        self._workspace, workspace_handle = session.allocate((self.bytes,), "uint8")
         self.arguments: list[Any] = [ALONE, dims_handle, workspace_handle]
         self.positions = {spec["name"]: position for position, spec in enumerate(manifest["inputs"], 3)}
-
-        self._feeds, self.results = [], {}
-        self._borrowed: list[_InPlace] = []
-        self._fresh: list[tuple[_InPlace, tuple[int, ...], str]] = []
-        for spec in manifest["inputs"]:
-            if (shape := shapes.get(spec["name"])) is None:
-                self.arguments.append(None)
-                continue
-            memory = self._bind(shape, spec["dtype"])
-            self._feeds.append((spec["name"], shape, np.dtype(spec["dtype"]), memory))
-            self._borrowed += [memory] if isinstance(memory, _InPlace) else []
-        for spec, shape in zip(manifest["outputs"], self.output_shapes.values(), strict=True):
-            memory = self.results[spec["name"]] = self._bind(shape, spec["dtype"])
-            self._fresh += [(memory, shape, spec["dtype"])] if isinstance(memory, _InPlace) else []
-        self._results = list(self.results.items())
+        bound = [self._bind(spec, shapes.get(spec["name"])) for spec in manifest["inputs"]]
+        self._inputs = [tensor for tensor in bound if tensor[0] in shapes]
+        self._outputs = [self._bind(spec, self.output_shapes[spec["name"]]) for spec in manifest["outputs"]]
+        self._new = [(position, shape, dtype) for _, shape, dtype, memory, position in self._outputs if memory is None]
+        self._in_place = [position for *_, memory, position in self._inputs + self._outputs if memory is None]
+        self.results = {name: memory for name, _, _, memory, _ in self._outputs}
 
     def _plan(self, dims: Any, sizes: Mapping[str, int]) -> tuple[int, list[dict[str, Any]]]:
         """Asks the library for its workspace's bytes, and the shapes of its inputs, outputs and states."""
         session, module, manifest = self._loaded
         sides = manifest["inputs"], manifest["outputs"], manifest["states"]
-        count = 1 + sum(len(spec["shape"]) for side in sides for spec in side)
-        answer, handle = session.allocate((count,), "int64")
+        answer, handle = session.allocate((1 + sum(len(spec["shape"]) for side in sides for spec in side),), "int64")
         if status := module.function("plan")(dims, handle):
-            raise Error(
-                f"{STATUS_TEXTS[status]}: {', '.join(f'{dim} = {size}' for dim, size in sizes.items()) or 'as built'}"
-            )
+            listed = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
+            raise Error(f"{STATUS_TEXTS[status]}: {listed or 'as built'}")
         values = iter(answer.copy().tolist())
-        return next(values), [
-            {spec["name"]: tuple(islice(values, len(spec["shape"]))) for spec in side} for side in sides
-        ]
+        return next(values), [{s["name"]: tuple(islice(values, len(s["shape"]))) for s in side} for side in sides]
 
-    def _bind(self, shape: tuple[int, ...], dtype: str) -> Memory:
-        session, size = self._loaded.session, math.prod(shape) * np.dtype(dtype).itemsize
-        if session.shares_memory and size > _LARGEST_COPY:
-            self.arguments.append(None)
-            return _InPlace(self.arguments, len(self.arguments) - 1)
-        memory, handle = session.allocate(shape, dtype)
+    def _bind(self, spec: Mapping[str, Any], shape: Any) -> tuple[str, tuple[int, ...], np.dtype, Any, int]:
+        """Appends a tensor's argument. It has no memory if it is absent, or to be used in place."""
+        session, dtype, memory, handle = self._loaded.session, np.dtype(spec["dtype"]), None, None
+        size = math.prod(shape or ()) * dtype.itemsize
+        if shape is not None and (size <= _LARGEST_COPY or not session.shares_memory):
+            memory, handle = session.allocate(shape, spec["dtype"])
+            self.bytes += size
         self.arguments.append(handle)
-        self.bytes += size
-        return memory
+        return spec["name"], shape, dtype, memory, len(self.arguments) - 1
 
     def feed(self, inputs: Any) -> bool:
-        """Takes the inputs if they are exactly the arrays that this call was made for. This is the hot path."""
+        """Takes the inputs if they are exactly the arrays that this call was made for."""
         try:
-            for name, shape, dtype, memory in self._feeds:
+            for name, shape, dtype, memory, position in self._inputs:
                 array = inputs[name]
-                if array.shape != shape or array.dtype != dtype:
+                if array.shape != shape or (array.dtype is not dtype and array.dtype != dtype):
                     return False
-                memory[...] = array
-            return len(inputs) == len(self._feeds)
+                if memory is not None:
+                    memory[...] = array
+                else:
+                    self.arguments[position] = array if array.flags.carray else _passable(array)
+            return len(inputs) == len(self._inputs)
         except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
             return False
 
     def run(self) -> dict[str, np.ndarray]:
-        for memory, shape, dtype in self._fresh:
-            memory[...] = np.empty(shape, dtype)
-        status = self._function(*self.arguments)
-        for memory in self._borrowed:
-            memory.array = None
+        arguments = self.arguments
+        for position, shape, dtype in self._new:
+            arguments[position] = np.empty(shape, dtype)
+        status = self._function(*arguments)
+        outputs = {}
+        for name, _, _, memory, position in self._outputs:
+            outputs[name] = arguments[position] if memory is None else memory.copy()
+        for position in self._in_place:
+            arguments[position] = None
         if status:
             raise self._refusal(status)
-        outputs = {}
-        for name, result in self._results:
-            outputs[name] = result.copy()
         return outputs
 
     def time(self, number: int, repeat: int) -> list[float]:
-        """Seconds per call on the inputs that were fed, by the device's clock."""
-        for memory, shape, dtype in self._fresh:
-            memory[...] = np.empty(shape, dtype)
+        """Seconds per call on the inputs that were just fed, by the device's clock."""
+        for position, shape, dtype in self._new:
+            self.arguments[position] = np.empty(shape, dtype)
         return self._loaded.module.time("run", self.arguments, number, repeat)
 
     def _refusal(self, status: int) -> Error:
         if status < FIRST_CHECK:
             return Error(STATUS_TEXTS[status])
         check, (found, limit) = self._loaded.manifest["checks"][status - FIRST_CHECK], self._dims.copy()[-2:]
-        return mismatch(check["name"], check["expected"].format(limit=limit), found)
+        return mismatch(check["name"], check["expected"].replace("{limit}", str(limit)), found)
+
+
+class _Writable:
+    """Lets a read-only array through DLPack, which refuses one. The kernels never write to an input."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def _passable(array: np.ndarray) -> np.ndarray:
+    return np.asarray(_Writable(np.require(array, requirements="CA")))
 
 
 class Calls:
@@ -157,7 +144,7 @@ class Calls:
         shapes = {name: array.shape for name, array in arrays.items()}
         key = tuple(shapes.items()), tuple((held or {}).items())
         if key not in self._calls:
-            sizes = checks.all_sizes(self._loaded.manifest, {**(held or {}), **shapes})
+            sizes = all_sizes(self._loaded.manifest, {**(held or {}), **shapes})
             if len(self._calls) >= self._MOST or sum(call.bytes for call in self._calls.values()) > self._MOST_BYTES:
                 self._calls.clear()
             self._calls[key] = Call(self._loaded, shapes, sizes)

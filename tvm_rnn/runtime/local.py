@@ -51,8 +51,7 @@ class LocalSession:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         block = np.empty(size + 64, np.uint8)
         start = -block.ctypes.data % 64
-        # The handle is the bare address, which is the cheapest argument. Whoever holds it also holds the array.
-        return block[start : start + size].view(dtype).reshape(shape), block.ctypes.data + start
+        return block[start : start + size].view(dtype).reshape(shape), tvm_ffi.from_dlpack(block[start:])
 
     def close(self) -> None:
         pass

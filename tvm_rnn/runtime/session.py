@@ -31,7 +31,7 @@ class Module(Protocol):
 class Session(Protocol):
     name: str  # the device, as the user wrote it
     cpu: Cpu
-    shares_memory: bool  # whether functions can take this process's addresses in place of handles
+    shares_memory: bool  # whether functions can take NumPy arrays in place of handles
 
     def load(self, path: Path, digest: str, threads: int) -> Module:
         """Loads a library whose contents hash to `digest`, with a pool of `threads` threads if that is above 1."""
