@@ -18,7 +18,9 @@ def measure(row: Row, folder: Path) -> Iterator[list[object]]:
 
     source, feeds = row.write_onnx(folder), row.feeds()
     model = tvm_rnn.read(source)
-    found = {p: runners.ours(tvm_rnn.build(model, folder / "row.so", precision=p), feeds) for p in ("fp32", "fp16", "int8")}
+    found = {
+        p: runners.ours(tvm_rnn.build(model, folder / "row.so", precision=p), feeds) for p in ("fp32", "fp16", "int8")
+    }
     outputs = {name: run()["y"] for name, run in found.items()}
     found["ncnn int8"] = runners.ncnn(row.write_ncnn(folder, int8=True), feeds)
     outputs["ncnn int8"] = found["ncnn int8"]()[0][0]
@@ -29,7 +31,14 @@ def measure(row: Row, folder: Path) -> Iterator[list[object]]:
     times = interleaved(found)
     for name, output in outputs.items():
         error = np.abs(output.ravel() - outputs["fp32"].ravel())
-        yield [row.name, name, times[name], f"{times['fp32'] / times[name]:.2f}x", f"{error.mean():.1e}", f"{error.max():.1e}"]
+        yield [
+            row.name,
+            name,
+            times[name],
+            f"{times['fp32'] / times[name]:.2f}x",
+            f"{error.mean():.1e}",
+            f"{error.max():.1e}",
+        ]
 
 
 def main() -> None:

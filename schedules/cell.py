@@ -146,7 +146,9 @@ class BoundCell:
                 routine.call("gates", function, *products, *(self.vector(name, slot) for name in vectors))
 
     def _multiply_state(self, update: _Update, rows: Index, backwards: Index) -> None:
-        self._multiply(update.product, self.vector(update.source, 0), self.code.padded[update.source], "product", rows, backwards)
+        self._multiply(
+            update.product, self.vector(update.source, 0), self.code.padded[update.source], "product", rows, backwards
+        )
 
     def _multiply(self, product: Product, x: Pointer, stride: int, area: str, rows: Index, backwards: Index) -> None:
         y, quantized = self._area(area), self._area("quantized")

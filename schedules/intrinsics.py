@@ -1,9 +1,12 @@
 """The few instructions that LLVM would not choose by itself."""
 
+import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr
+from tvm.ir import Expr, TensorLoad
 
 from tvm_rnn.schedules.settings import Machine
+
+IMPORTS = "tvm_rnn.imports"  # the attribute of a function that calls a wrapper in LLVM's own language
 
 
 def bounded(machine: Machine, x: Expr, bound: Expr, above: bool) -> Expr:
@@ -16,6 +19,11 @@ def bounded(machine: Machine, x: Expr, bound: Expr, above: bool) -> Expr:
 def dot4(machine: Machine, total: Expr, x: Expr, weight: Expr) -> Expr:
     """Each lane gains the dot product of four pairs of bytes, in the form that `machine` asks for."""
     lanes = total.ty.dtype.lanes
+    if lanes > machine.lanes:
+        parts = [list(range(start, start + machine.lanes)) for start in range(0, lanes, machine.lanes)]
+        same_x = tirx.Broadcast(x.value, machine.lanes)
+        totals = [dot4(machine, tirx.Shuffle([total], part), same_x, tirx.Shuffle([weight], part)) for part in parts]
+        return tirx.Shuffle(totals, list(range(lanes)))
     if machine.dot == "plain":
         return sum((_byte(x, index) * _byte(weight, index) for index in range(4)), total)
     x, weight = (tirx.reinterpret(f"int8x{4 * lanes}", words) for words in (x, weight))
@@ -24,6 +32,37 @@ def dot4(machine: Machine, total: Expr, x: Expr, weight: Expr) -> Expr:
 
 def _byte(words: Expr, index: int) -> Expr:
     return (words << (24 - 8 * index)) >> 24
+
+
+# ld1 fills four registers in fewer micro-operations than two ldp, and those bound a product of one row on a
+# Cortex-A76. LLVM never chooses it, and TIR cannot hold the structure that it returns, hence the wrapper.
+_LOAD_FOUR = """
+declare {<4 x i32>, <4 x i32>, <4 x i32>, <4 x i32>} @llvm.aarch64.neon.ld1x4.v4i32.p0(ptr)
+define <16 x i32> @tvm_rnn_load_four(ptr %address) alwaysinline {
+  %all = call {<4 x i32>, <4 x i32>, <4 x i32>, <4 x i32>} @llvm.aarch64.neon.ld1x4.v4i32.p0(ptr %address)
+  %a = extractvalue {<4 x i32>, <4 x i32>, <4 x i32>, <4 x i32>} %all, 0
+  %b = extractvalue {<4 x i32>, <4 x i32>, <4 x i32>, <4 x i32>} %all, 1
+  %c = extractvalue {<4 x i32>, <4 x i32>, <4 x i32>, <4 x i32>} %all, 2
+  %d = extractvalue {<4 x i32>, <4 x i32>, <4 x i32>, <4 x i32>} %all, 3
+  %with_a = call <16 x i32> @llvm.vector.insert.v16i32.v4i32(<16 x i32> poison, <4 x i32> %a, i64 0)
+  %with_b = call <16 x i32> @llvm.vector.insert.v16i32.v4i32(<16 x i32> %with_a, <4 x i32> %b, i64 4)
+  %with_c = call <16 x i32> @llvm.vector.insert.v16i32.v4i32(<16 x i32> %with_b, <4 x i32> %c, i64 8)
+  %with_d = call <16 x i32> @llvm.vector.insert.v16i32.v4i32(<16 x i32> %with_c, <4 x i32> %d, i64 12)
+  ret <16 x i32> %with_d
+}
+"""
+
+
+def with_loads_of_four(function: tirx.PrimFunc, buffer: str) -> tirx.PrimFunc:
+    """Reads each 64 bytes of the named buffer with one NEON instruction."""
+
+    def load(node: TensorLoad) -> Expr:
+        if node.source.name != buffer or node.ty.dtype.itemsize != 64:
+            return node
+        address = tirx.address_of(tirx.BufferLoad(node.source, [node.indices[0].base]))
+        return tirx.reinterpret(node.ty.dtype, tirx.call_pure_extern("int32x16", "tvm_rnn_load_four", address))
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (TensorLoad, load))).with_attr(IMPORTS, _LOAD_FOUR)
 
 
 def _sdot(total: Expr, x: Expr, weight: Expr) -> Expr:
@@ -38,7 +77,9 @@ def _smull(total: Expr, x: Expr, weight: Expr) -> Expr:
 
 
 def _vnni(total: Expr, x: Expr, weight: Expr) -> Expr:
-    return tirx.call_llvm_pure_intrin(total.ty, f"llvm.x86.avx512.vpdpbusd.{32 * total.ty.dtype.lanes}", total, weight, x)
+    return tirx.call_llvm_pure_intrin(
+        total.ty, f"llvm.x86.avx512.vpdpbusd.{32 * total.ty.dtype.lanes}", total, weight, x
+    )
 
 
 def _maddubs(total: Expr, x: Expr, weight: Expr) -> Expr:

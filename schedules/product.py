@@ -10,7 +10,8 @@ from tvm_rnn.schedules.lowering import lower, schedule_of
 from tvm_rnn.schedules.precision import block_size, narrow, pad
 from tvm_rnn.schedules.routine import Index, Layout, Pointer, Program, Routine, ceil_div, round_up, select
 from tvm_rnn.schedules.settings import Machine, Settings
-from tvm_rnn.schedules.tiles import Tile, choose_tiling, tile_function
+from tvm_rnn.schedules.tiles import Tile, tile_function
+from tvm_rnn.schedules.tiling import choose_tiling
 
 # Multiply-adds below which waking another core costs more than it saves.
 WORTH_A_THREAD = 200_000

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tvm
@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, GlobalVar, PointerType, PrimType
 
-Index = int | Expr
+Index: TypeAlias = int | Expr
 ALIGNMENT = 64  # a cache line
 
 

@@ -1,4 +1,4 @@
-"""The register tiles of a matrix product: which to use, and the schedule of each."""
+"""The schedule of one register tile of a matrix product."""
 
 from functools import cache
 from typing import NamedTuple
@@ -6,77 +6,10 @@ from typing import NamedTuple
 from tvm import s_tir, te, tirx
 
 from tvm_rnn.ops import linear
+from tvm_rnn.schedules.intrinsics import with_loads_of_four
 from tvm_rnn.schedules.lowering import lower, schedule_of
-from tvm_rnn.schedules.routine import ceil_div
-from tvm_rnn.schedules.settings import Machine, Settings
-
-# Two FMA pipes with a latency of four cycles stay busy only with eight independent sums.
-SUMS_IN_FLIGHT = 8
-
-
-class Tiling(NamedTuple):
-    rows: int  # the tallest tile
-    vectors: int  # the width of a panel: the columns that are stored together
-    sums: int  # registers for sums. A tile of fewer rows fills them by taking several panels at once.
-    unroll: int
-
-    def heights(self, rows: int | None) -> list[int]:
-        """The tiles that cover `rows` rows, or any number of them, tallest first."""
-        if rows is None:
-            return sorted({self.rows, min(self.rows, 2), 1}, reverse=True)
-        height = ceil_div(rows, ceil_div(rows, self.rows))
-        return [height, rows % height] if rows % height else [height]
-
-    def span(self, height: int, panels: int) -> int:
-        most = max(1, self.sums // (height * self.vectors))
-        return ceil_div(panels, ceil_div(panels, most))
-
-
-def choose_tiling(name: str, settings: Settings, vectors: int, depth: int, rows: int | None, usual: int) -> Tiling:
-    """For a matrix `vectors` wide. `rows` is the number of rows if it is known, and `usual` a guess otherwise."""
-    machine, choices = settings.machine, settings.choices
-    shapes = _shapes(machine, settings.precision, one_row=rows == 1)
-    shapes = {f"{height}x{width}": (height, width) for height, width in shapes if width <= vectors}
-
-    def cost(shape: str) -> float:
-        height, width = shapes[shape]
-        tiling = Tiling(height, width, height * width, 1)
-        many = _cost(tiling, vectors, rows, max(usual, 8)) / max(usual, 8)
-        return many if usual > 1 or rows else many + 4 * _cost(tiling, vectors, None, 1)
-
-    ranked = sorted(shapes, key=cost)
-    height, width = shapes[choices.pick(f"{name}.tile", ranked[0], ranked)]
-    streams = choices.pick(f"{name}.streams", 1, (1, 2, 4)) if rows == 1 else 1
-    sums = min(height * width * streams, max(h * w for h, w in shapes.values()))
-    if settings.precision == "int8":  # one block of words is unrolled instead
-        return Tiling(height, width, sums, 1)
-    unroll = choices.pick(f"{name}.unroll", 4 if machine.neon or settings.precision == "fp16" else 2, (1, 2, 4, 8))
-    return Tiling(height, width, sums, min(unroll, depth))
-
-
-def _shapes(machine: Machine, precision: str, one_row: bool) -> list[tuple[int, int]]:
-    """Every (rows, vectors) whose sums and operands fit in the registers."""
-
-    def registers(height: int, width: int) -> int:
-        if precision == "int8":  # sums are kept both as integers and as floats
-            return height * width * 3 // 2 + min(height, width) + 2
-        # NEON holds four steps of each row in a register and multiplies by one lane of it.
-        return height * width + (height + min(width, 4) if machine.neon else min(height, width) + 1)
-
-    heights = (1,) if one_row else range(2, 9)
-    return [(h, w) for h in heights for w in range(1, 17) if registers(h, w) <= machine.registers]
-
-
-def _cost(tiling: Tiling, vectors: int, known_rows: int | None, rows: int) -> float:
-    """A rough count of issue slots for one step of the depth: FMAs or their latency, loads, and the loop."""
-    panels, rows, total = ceil_div(vectors, tiling.vectors), known_rows or rows, 0.0
-    for height in tiling.heights(known_rows):
-        span = tiling.span(height, panels)
-        for taken, times in (span, panels // span), (panels % span, panels % span > 0):
-            width = taken * tiling.vectors
-            total += rows // height * times * (max(height * width, SUMS_IN_FLIGHT) + (width + height / 2) / 2 + 0.25)
-        rows %= height
-    return total
+from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.schedules.tiling import vectors_per_load
 
 
 class Tile(NamedTuple):
@@ -90,6 +23,10 @@ class Tile(NamedTuple):
     unroll: int  # for int8, the words in a block
     x_stride: int  # between rows, in 32-bit words
     y_stride: int
+
+    @property
+    def per_load(self) -> int:
+        return vectors_per_load(self.machine, self.precision, self.rows, self.columns // self.lanes, self.panels)
 
 
 @cache
@@ -115,16 +52,15 @@ def tile_function(tile: Tile) -> tirx.PrimFunc:
     schedule = schedule_of([*operands, bias, linear.add_bias(sums, bias)])
     _schedule(schedule, tile)
     strides = dict.fromkeys(("x", "x_scale", "x_correction"), tile.x_stride) | {"y": tile.y_stride}
-    return lower(schedule.mod["main"], tile.machine, strides)
+    function = lower(schedule.mod["main"], tile.machine, strides)
+    return with_loads_of_four(function, "weight") if tile.per_load == 4 else function
 
 
 def _schedule(schedule: s_tir.Schedule, tile: Tile) -> None:
     """Depth is the only loop that remains, so every sum has a register of its own."""
 
     def unroll_tile(row: object, panel: object, column: object, *outer: object) -> None:
-        # NEON widens the two halves of one register of fp16 values.
-        paired = tile.machine.neon and tile.precision == "fp16" and tile.columns % (2 * tile.lanes) == 0
-        vector, lane = schedule.split(column, [None, tile.lanes * (2 if paired else 1)])
+        vector, lane = schedule.split(column, [None, tile.lanes * tile.per_load])
         # The operand with fewer registers stays loaded while the other passes by.
         tall = tile.rows > tile.panels * tile.columns // tile.lanes
         registers = (row, panel, vector) if tall else (panel, vector, row)

@@ -37,7 +37,13 @@ def test_int8_products_are_exact_on_the_quantised_values(device, target, compile
     rng = np.random.default_rng(0)
     weight, x = rng.uniform(-1, 1, (21, 70)), rng.uniform(-1, 1, (9, 1, 70))
     weight[0], x[0] = 0, 0
-    weight[1], weight[2], x[1], x[2], x[5] = 1, -1, 1, -1, np.arange(70) % 2  # ±127 throughout: the largest sums that can occur
+    weight[1], weight[2], x[1], x[2], x[5] = (
+        1,
+        -1,
+        1,
+        -1,
+        np.arange(70) % 2,
+    )  # ±127 throughout: the largest sums that can occur
     weight[3, 5], x[3, 0, 40] = 1e4, 1e6  # an outlier spoils its own block and no other
     x[4, 0, 69] = np.nan
     net = compiled(layers.Dense(weight), device, precision="int8", **({"target": target} if target else {}))

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm
@@ -18,7 +18,7 @@ from tvm_rnn.ops.indices import Checked, StepOrder
 from tvm_rnn.ops.linear import Dense, Embedding
 from tvm_rnn.ops.recurrent import Recurrent
 
-Dim = int | Expr
+Dim: TypeAlias = int | Expr
 Shapes = Mapping[str, tuple[int, ...]]
 Operator = Recurrent | Dense | Embedding | Checked | StepOrder
 

@@ -40,7 +40,14 @@ def product(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
     return te.compute(shape, lambda r, p, j: te.sum(x[r, k] * weight[p, k, j].astype("float32"), k), "sums")
 
 
-def quantized_product(x: te.Tensor, x_scale: te.Tensor, x_correction: te.Tensor, weight: te.Tensor, weight_scale: te.Tensor, corrected: bool) -> te.Tensor:
+def quantized_product(
+    x: te.Tensor,
+    x_scale: te.Tensor,
+    x_correction: te.Tensor,
+    weight: te.Tensor,
+    weight_scale: te.Tensor,
+    corrected: bool,
+) -> te.Tensor:
     """The same product on words of four int8 values: exact within each block, then scaled in float32.
 
     Where the weights are stored with an offset, `x_correction` takes its share out again.
@@ -84,7 +91,11 @@ def quantize(x: te.Tensor, together: int, weight_offset: int) -> tuple[te.Tensor
     values = te.compute(x.shape, rounded, "values")
     if not weight_offset:
         return values, scale, te.placeholder((blocks,), "int32", "correction")
-    return values, scale, te.compute((blocks,), lambda b: te.sum(values[b, k].astype("int32") * -weight_offset, k), "correction")
+    return (
+        values,
+        scale,
+        te.compute((blocks,), lambda b: te.sum(values[b, k].astype("int32") * -weight_offset, k), "correction"),
+    )
 
 
 def table_row(row: te.Tensor, scale: te.Tensor | None, bias: te.Tensor | None, block: int) -> te.Tensor:

@@ -87,6 +87,8 @@ def _disassemble(words: np.ndarray) -> list[str]:
     lines = [line.split("//")[0].strip() for line in text.splitlines()]
     # llvm-mca prices a call at 100 cycles, for the callee that it cannot see. Here the callee is in the trace.
     lines = [re.sub(r"^bl(r?)\s", r"b\1 ", line) for line in lines if line and not line.startswith(".")]
+    # The in-order models lack the atomic instructions, which Python's libraries use now and then.
+    lines = [re.sub(r"^(?:ld(?:add|clr|set)|cas|swp)\w*\s+\w+, (\w+),", r"ldr \1,", line) for line in lines]
     if len(lines) != len(words):
         raise Error(f"llvm-mc could decode only {len(lines)} of {len(words)} instructions")
     return lines
@@ -100,7 +102,7 @@ def _simulate(regions: Sequence[Sequence[str]], core: str, iterations: int) -> l
         "-instruction-info=0",
         "-resource-pressure=0",
     )
-    report = _run([llvm_tool("llvm-mca"), "-mtriple=aarch64", "-mattr=+dotprod,+lse", *options], input=source)
+    report = _run([llvm_tool("llvm-mca"), "-mtriple=aarch64", "-mattr=+dotprod", *options], input=source)
     return [int(cycles) for cycles in re.findall(r"Total Cycles:\s+(\d+)", report)]
 
 

@@ -56,7 +56,7 @@ class Task:
         self._site, self._options = site, replace(options, outputs=None)
         names = ("steps", "batch") if isinstance(site.operator, Recurrent) else ("rows",)
         fixed = [
-            isinstance(size, int) and 0 < size and (size <= _MOST_FIXED or name == "batch")
+            isinstance(size, int) and size > 0 and (size <= _MOST_FIXED or name == "batch")
             for name, size in zip(names, site.integers, strict=True)
         ]
         self.sizes: dict[str, Any] = {
