@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WORDS ?= activationist
 
 EMULATOR := qemu-user libstdc++6-arm64-cross
-TESTING := $(EMULATOR) gcc g++ openssh-client openssh-server
+TESTING := $(EMULATOR) cmake gcc g++ openssh-client openssh-server
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

@@ -69,9 +69,8 @@ def main() -> None:
     except (tvm_rnn.Error, OSError) as error:
         sys.exit(str(error))
     median, p99 = np.percentile(seconds, [50, 99]) * 1000
-    print(
-        f"{median:.2f} ms per frame (p99 {p99:.2f} ms) on {options.device}, against a deadline of {1000 * HOP / RATE:.0f} ms"
-    )
+    deadline = 1000 * HOP / RATE
+    print(f"{median:.2f} ms per frame (p99 {p99:.2f} ms) on {options.device}, against a deadline of {deadline:.0f} ms")
     if options.device != "local":
         print("That includes the round trip to the device. `tvm-rnn bench` times on the device itself.")
 

@@ -169,8 +169,8 @@ class Routine:
     def let(self, value: Index) -> Index:
         if isinstance(folded(value), int):
             return folded(value)
-        name = tirx.Var("value", value.ty)
-        self.emit(tirx.Bind(name, value))
+        name = tirx.Var("value", index(value).ty)
+        self.emit(tirx.Bind(name, index(value)))
         return name
 
     def variable(self, value: Index) -> Pointer:

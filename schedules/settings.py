@@ -39,8 +39,9 @@ class Choices:
     made: dict[str, int | str] = field(default_factory=dict)
 
     def pick(self, name: str, default: Choice, options: Sequence[Choice]) -> Choice:
-        ordered = [default, *(option for option in options if option != default)]
-        choice = next((option for option in ordered if option == self.given.get(name)), default)
+        ordered = list(dict.fromkeys([default, *options]))
+        wanted = self.given.get(name, default)
+        choice = next((option for option in ordered if option == wanted), default)
         self.space[name], self.made[name] = ordered, choice
         return choice
 

@@ -41,7 +41,7 @@ def tile_function(tile: Tile) -> tirx.PrimFunc:
             te.placeholder((tile.panels, blocks, tile.unroll, tile.columns), "int32", "weight"),
             te.placeholder((tile.panels, blocks, tile.columns), "float32", "weight_scale"),
         ]
-        sums = linear.quantized_product(*operands, corrected=tile.machine.weight_offset > 0)
+        sums = linear.quantized_product(tile.machine.weight_offset > 0, *operands)
     else:
         operands = [
             te.placeholder((tile.rows, tile.depth), "float32", "x"),

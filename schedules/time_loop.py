@@ -22,6 +22,7 @@ from tvm_rnn.schedules.routine import (
     Routine,
     Signature,
     ceil_div,
+    index,
     larger,
     select,
     smaller,
@@ -29,7 +30,7 @@ from tvm_rnn.schedules.routine import (
 from tvm_rnn.schedules.settings import Settings
 
 GROUP = 16  # sequences that share one pass over the weights: enough to make the product compute-bound
-CHUNK_BYTES = 480 * 1024  # the most that a chunk's inputs and their products may take
+CHUNK_BYTES = 480 * 1024  # the most that a chunk's inputs and their products may take, over all threads
 
 
 def schedule(layer: Recurrent, signature: Signature, settings: Settings, program: Program) -> Kernel:
@@ -76,7 +77,7 @@ def schedule(layer: Recurrent, signature: Signature, settings: Settings, program
             job = routine.let(number + round_number * workers)
             first = job // directions * size
             for direction, function in enumerate(functions):
-                with routine.when(job % directions >= direction), routine.when(job % directions <= direction):
+                with routine.when(tirx.EQ(index(job % directions), index(direction))):
                     memory = weights + starts[direction], scratch + number * scratches[0].size
                     where = direction, first, smaller(size, batch - first), select(threaded, 1, threads), turn
                     routine.call("time_loop", function, *tensors, *memory, steps, batch, *where)
@@ -95,7 +96,7 @@ def _chunk_rows(cell: Cell, settings: Settings, slots: int, steps: Index) -> int
         return slots
     row_bytes = 4 * (cell.input_width + cell.gates * cell.units)
     rows = settings.choices.pick("chunk", 32 if 4 * _work(cell) < 16384 else 128, (16, 32, 64, 128))
-    return max(1, min(rows, max(CHUNK_BYTES // row_bytes, 8)) // slots) * slots
+    return max(1, min(rows, max(CHUNK_BYTES // settings.threads // row_bytes, 8)) // slots) * slots
 
 
 class _Group:
@@ -117,9 +118,8 @@ class _Group:
         mirrored = routine.let(select("keep" not in self.inputs and self.steps < 2, turn, 0))
         self.cell = BoundCell(code, routine, constants, self.scratch, threads, mirrored)
         self.ragged = bool(integral.keys() & self.inputs.keys())
-        self.order, self.lengths = (
-            self.scratch.view("int64") + code.scratch.reserve(8 * code.slots) // 8 for _ in range(2)
-        )
+        self.order = (self.scratch + code.scratch.reserve(16 * code.slots)).view("int64")  # each slot's sequence
+        self.lengths = self.order + code.slots
 
     def finish(self) -> tirx.PrimFunc:
         routine = self.routine

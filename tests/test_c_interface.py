@@ -160,6 +160,13 @@ def test_hostile_names_give_a_header_that_compiles(tmp_path):
     )
 
 
+def test_names_in_another_script_stay_distinct(tmp_path):
+    headers = [
+        tvm_rnn.build(layers.Dense([[1]]), tmp_path / f"{stem}.so").with_suffix(".h") for stem in ("模型", "降噪")
+    ]
+    assert len({re.findall(r"int (\w+_run)", header.read_text())[0] for header in headers}) == 2
+
+
 def test_two_models_two_threads_and_every_error(device, tmp_path):
     embedding = tvm_rnn.Sequential(
         layers.Embedding(np.eye(3)), layers.RNN(np.ones((1, 3)), [[1.0]], nonlinearity="identity")
@@ -181,7 +188,7 @@ def test_two_models_two_threads_and_every_error(device, tmp_path):
         "program",
     )
     assert native.execute(device, tmp_path / "program").decode().splitlines() == [
-        "x: expected ids of at least 0 and below the limit",
+        "x: expected ids of at least 0 and below 3",
         "the workspace is too small",
         "the state was not reset for these dimensions",
         "a pointer that is needed is NULL",

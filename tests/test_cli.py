@@ -11,6 +11,7 @@ import pytest
 
 import tvm_rnn
 from tvm_rnn.cli import main
+from tvm_rnn.cli.running import made_up_inputs
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,23 @@ def test_verify_reports_the_error_and_fails_past_the_tolerance(command):
     command(f"verify m.onnx m.so --input in.npz --tolerance {error.max() * 1.1}")
 
 
+def test_made_up_inputs_have_full_lengths_and_varied_ids(command):
+    text = """(int64[T, 2] ids, int32[2] n) => (float[] y) {
+        x = Gather(table, ids)
+        y = RNN<hidden_size = 2>(x, W, R, "", n)
+    }"""
+    onnx_models.write("ids.onnx", text, table=(50, 3), W=(1, 2, 3), R=(1, 2, 2))
+    inputs = made_up_inputs(command("inspect ids.onnx --json"), {"ids": [30, 2]})
+    assert inputs["n"].tolist() == [30, 30]
+    assert 25 < inputs["ids"].max() < 50
+
+
+def test_a_header_that_someone_wrote_is_left_alone(command):
+    Path("app.h").write_text("int mine;")
+    assert "app.h was not written by tvm_rnn" in command("build m.onnx -o app.so", 1).err
+    assert Path("app.h").read_text() == "int mine;"
+
+
 def test_verify_notices_another_model(command):
     command("build m.onnx -o m.so")
     command("verify m.onnx m.so")
@@ -77,7 +95,9 @@ def test_verify_notices_another_model(command):
 
 
 def test_verify_streams_and_falls_back_on_our_own_float32(command):
-    text = '(float[1, 1, 3] x, float[1, 1, 2] h) => (float[] y, float[] g) { y, g = RNN<hidden_size = 2, layout = 1>(x, W, R, "", "", h) }'
+    text = """(float[1, 1, 3] x, float[1, 1, 2] h) => (float[] y, float[] g) {
+        y, g = RNN<hidden_size = 2, layout = 1>(x, W, R, "", "", h)
+    }"""
     onnx_models.write("step.onnx", text, W=(1, 2, 3), R=(1, 2, 2))
     np.savez("frames.npz", x=np.ones((8, 1, 1, 3)))
     command("build step.onnx -o m.so --precision fp16")
@@ -93,6 +113,7 @@ def test_tune_shows_its_progress_and_result(command):
     assert "<svg" in Path("search.svg").read_text()
     assert "measured" in command("inspect m.onnx").out
     assert "no record that matches" in command("inspect m.onnx --log tuning_logs --target cortex-a72").err
+    assert "its precision is fp32, not int8" in command("inspect m.onnx --precision int8").err
 
 
 @pytest.mark.parametrize(
@@ -110,6 +131,10 @@ def test_tune_shows_its_progress_and_result(command):
         ("build m.onnx -o m.so --device phone", "phone"),
         ("build m.onnx -o m.so --log in.npz", "expected a folder"),
         ("build m.onnx -o m.onnx/m.so", "cannot write"),
+        ("build m.onnx -o m.onnx", "a file name such as model.so"),
+        ("build m.onnx -o folder/", "a file name such as model.so"),
+        ("build m.onnx -o m.so --shapes x=0,1,10", "from 1 to"),
+        ("build m.onnx -o m.so --target host --device phone", "phone"),
         ("tune m.onnx --seconds -1", "seconds"),
         ("tune m.onnx --target cortex-a55", "expected x86_64, found aarch64"),
         ("tune m.onnx --plot search.doc", "--plot"),

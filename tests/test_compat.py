@@ -100,6 +100,13 @@ def test_paddle_gru_refuses_bad_inputs(device, compiled):
             net.run(good | change)
 
 
+def test_paddle_gru_carries_a_state_whose_size_follows_from_lod(compiled):
+    net, inputs = compiled(compat.PaddleGRU(np.ones((2, 6)))), {"input": np.ones((2, 6)), "lod": [0, 1, 2]}
+    stream = net.stream(carry={"hidden": "h0"})
+    first = stream.run(inputs)["hidden"]
+    check(stream.run(inputs), net.run(inputs | {"h0": first}))
+
+
 def test_an_id_too_large_for_int32_clamps_instead_of_wrapping(device, compiled):
     net = compiled(compat.Embed(np.arange(4)[:, None]), device)
     assert net.run({"ids": np.array([2**32 + 1, -(2**32) + 1, 2])})["output"].ravel().tolist() == [3, 0, 2]

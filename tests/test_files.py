@@ -187,7 +187,16 @@ def test_every_way_to_name_a_target(target, core, dotprod, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", ["cuda", "", 5, "llvm -mtriple=armv7l-linux-gnueabihf", "llvm -mcpu=cortex-z9", A55 | {"kind": "c"}]
+    "target",
+    [
+        "cuda",
+        "",
+        5,
+        "llvm -mtriple=armv7l-linux-gnueabihf",
+        "llvm -mcpu=cortex-z9",
+        "llvm -mtriple=arm64-apple-darwin",
+        A55 | {"kind": "c"},
+    ],
 )
 def test_a_wrong_target_is_named(target, tmp_path):
     with pytest.raises(tvm_rnn.Error, match=r"target.*expected .* found"):

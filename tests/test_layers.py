@@ -169,6 +169,7 @@ W = np.zeros((6, 2))
         (lambda: layers.LSTM(np.zeros((8, 1)), np.zeros((8, 2)), peepholes=W), "peepholes"),
         (lambda: layers.LSTM(np.zeros((8, 1)), np.zeros((8, 2)), proj_clip=1), "proj_clip"),
         (lambda: layers.Dense("text"), "weight"),
+        (lambda: layers.Dense([[1e300]]), "weight: expected values that fit in float32"),
         (lambda: layers.Dense([[1, 2], [3]]), "weight"),
         (lambda: layers.Embedding(np.zeros((0, 3))), "weight"),
         (lambda: tvm_rnn.Sequential(), "at least one layer"),

@@ -1,5 +1,6 @@
 """Loading, inputs and streams."""
 
+import copy
 import shutil
 import subprocess
 import sys
@@ -158,6 +159,11 @@ def test_a_refused_call_leaves_the_state(net, carry):
             stream.state = bad
     stream.run({"x": x[:0]})
     assert_close(stream.state, before, atol=0)
+
+
+def test_a_stream_cannot_be_copied_by_accident(net):
+    with pytest.raises(tvm_rnn.Error, match="assign its state"):
+        copy.copy(net.stream())
 
 
 def test_bad_carry_is_named(net):

@@ -3,6 +3,7 @@
 import math
 import re
 
+import boards
 import numpy as np
 import onnx_models
 import pytest
@@ -63,6 +64,21 @@ def test_threads_give_the_results_of_one(bidirectional, precision, device, compi
     for steps, batch in (1, 1), (4, 1), (2, 2), (5, 40):
         inputs = {"x": rng.integers(0, 9, (steps, batch)), "lengths": rng.integers(steps - 1, steps + 1, batch)}
         assert_close(three.run(inputs), one.run(inputs), atol=1e-6)
+
+
+def test_a_threaded_net_works_in_a_forked_child(tmp_path):
+    library = tvm_rnn.build(layers.Dense(np.ones((600, 600))), tmp_path / "m.so", threads=2)
+    program = f"""
+import os, signal, numpy, tvm_rnn
+net, inputs = tvm_rnn.load({str(library)!r}), {{"x": numpy.ones((4, 1, 600))}}
+net.run(inputs)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(int((net.run(inputs)["y"] != 600).any()))
+exit(os.wait()[1] != 0)
+"""
+    with boards.python(program) as process:
+        assert process.wait() == 0
 
 
 SPECIAL = [0, 1, -1, 1e-20, 1e6, -1e6, 3e38, -3e38, np.inf, -np.inf, np.nan]

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from tvm_rnn.errors import Error
 
 if TYPE_CHECKING:
-    from tvm_rnn import compat, layers
+    import tvm_rnn.compat as compat
+    import tvm_rnn.layers as layers
     from tvm_rnn.compiler import build
     from tvm_rnn.frontends import from_torch, read
     from tvm_rnn.layers import Sequential

@@ -20,6 +20,8 @@ def weights(name: str, value: Any, shape: Sequence[int | str]) -> np.ndarray:
     fits = (size > 0 if isinstance(dim, str) else size == dim for dim, size in zip(shape, array.shape, strict=True))
     if array.ndim != len(shape) or not all(fits):
         raise mismatch(f"the shape of {name}", expected, list(array.shape))
+    if (beyond := array[np.isfinite(array) & (np.abs(array) > np.finfo(np.float32).max)]).size:
+        raise mismatch(name, "values that fit in float32", beyond[0])
     return np.array(array, np.float32, order="C")
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from tvm_rnn.errors import Error, mismatch
 
+MODEL_SUFFIXES = {".onnx": "onnx", ".param": "ncnn", ".tflite": "tflite"}  # and the frontend of each
+
 
 def as_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
@@ -17,7 +19,7 @@ def as_path(name: str, value: Any) -> Path:
 
 def replace_files(contents: Mapping[Path, bytes]) -> None:
     """Writes all the files under other names, and only then renames them."""
-    drafts = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in contents}
+    drafts = {path: path.parent / f".{uuid.uuid4().hex}.partial" for path in contents}
     try:
         for path, draft in drafts.items():
             if path.is_dir():

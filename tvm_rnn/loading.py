@@ -19,6 +19,8 @@ def connect(device: str, cluster: str | None = None) -> Session:
     if not isinstance(device, str):
         raise mismatch("device", "a string such as local or emulator", repr(device))
     if device == "local":
+        if cluster is not None:
+            raise Error("a cluster can be chosen only on a remote device: on this machine, use taskset")
         return LocalSession()
     try:
         from tvm_rnn import devices

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,10 +46,10 @@ def append(folder: Path, record: Record) -> None:
 
 def read(folder: Path) -> list[Record]:
     """Every whole record in a folder, oldest first within a file. Damaged lines are passed over with a warning."""
-    if folder.exists() and not folder.is_dir():
+    if os.path.exists(folder) and not os.path.isdir(folder):
         raise mismatch(f"log {folder}", "a folder", "a file")
     records = []
-    for path in sorted(folder.glob("*.jsonl")):
+    for path in sorted(folder.glob("*.jsonl")) if os.path.isdir(folder) else ():
         try:
             lines = path.read_text("utf-8-sig", errors="replace").splitlines()
         except OSError as error:
@@ -95,3 +95,13 @@ def best(records: Iterable[Record], workload: Mapping[str, Any]) -> Record | Non
     if finals := [record for record in matching if record.final]:
         return finals[-1]._replace(choices={name: choice for final in finals for name, choice in final.choices.items()})
     return min(matching, key=lambda record: record.ratio, default=None)
+
+
+def near_miss(records: Iterable[Record], workloads: Sequence[Workload]) -> dict[str, tuple[Any, Any]]:
+    """How the closest record for any of the same layers differs: its value and the wanted one, by field."""
+    differences = (
+        {key: (record.workload.get(key), value) for key, value in wanted.items() if record.workload.get(key) != value}
+        for record in records
+        for wanted in workloads
+    )
+    return min((found for found in differences if not found.keys() & {"operator", "widths"}), key=len, default={})

@@ -1,6 +1,7 @@
 """Turns each way of naming a target into one description of it."""
 
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.runtime.cpu import AARCH64_FEATURES, X86_FEATURES, Cpu, local_cpu
 from tvm_rnn.schedules.settings import Machine
 
+_FEATURES = {"aarch64": list(AARCH64_FEATURES), "x86_64": list(X86_FEATURES)}
 _IN_ORDER = {"aarch64", "cortex-a34", "cortex-a35", "cortex-a53", "cortex-a55", "cortex-a510", "cortex-a520"}
 
 
@@ -31,20 +33,15 @@ class Target:
 
     @property
     def llvm(self) -> tvm.target.Target:
+        attributes = [f"+{name}" for name in sorted(self.features)]
+        attributes += [f"-{name}" for name in _FEATURES[self.architecture] if name not in self.features]
         if self.architecture == "aarch64":
             # The schedules are for NEON, and phones often disable the SVE that their cores have.
-            known, always = AARCH64_FEATURES, ["+neon", "-sve", "-sme"] + ["+reserve-x18"] * (self.os == "android")
+            attributes += ["+neon", "-sve", "-sme"] + ["+reserve-x18"] * (self.os == "android")
             # An in-order core cannot issue an FMA beside a paired load, as it can beside a single one.
-            always += ["+slow-paired-128", "+use-postra-scheduler"] * self.machine.in_order
-        else:
-            known, always = X86_FEATURES, []
-        attributes = [f"+{name}" for name in sorted(self.features)] + [
-            f"-{name}" for name in known if name not in self.features
-        ]
-        core = "generic" if self.core == "aarch64" else self.core
-        return tvm.target.Target(
-            {"kind": "llvm", "mtriple": self.triple, "mcpu": core, "mattr": attributes + always, "num-cores": 1}
-        )
+            attributes += ["+slow-paired-128", "+use-postra-scheduler"] * self.machine.in_order
+        options = {"mcpu": "generic" if self.core == "aarch64" else self.core, "mattr": attributes, "num-cores": 1}
+        return tvm.target.Target({"kind": "llvm", "mtriple": self.triple, **options})
 
     @property
     def machine(self) -> Machine:
@@ -60,35 +57,25 @@ class Target:
 
 def resolve(target: Any, os: str = "linux") -> Target:
     """Takes `host`, `aarch64`, an LLVM core name, a TVM target, its dict, or an `llvm -mtriple=...` string."""
-    options = _options(target)
-    triple, core = str(options.get("mtriple", "")), options.get("mcpu")
-    if options.get("kind") != "llvm":
-        raise mismatch("the kind of target", "llvm", repr(options.get("kind")))
-    host = local_cpu()
-    architecture = triple.split("-")[0].replace("arm64", "aarch64") or (
-        "aarch64" if core in _cores("aarch64") and core != "generic" else host.architecture
-    )
-    if architecture not in ("aarch64", "x86_64"):
+    options, host = _options(target), local_cpu()
+    if options["kind"] != "llvm":
+        raise mismatch("the kind of target", "llvm", repr(options["kind"]))
+    triple, core = str(options.get("mtriple", "")), str(options.get("mcpu", ""))
+    architecture = triple.split("-")[0].replace("arm64", "aarch64") or _architecture_of(core)
+    if architecture not in _FEATURES:
         raise mismatch("the target's architecture", "aarch64 or x86_64", repr(architecture))
+    if re.search("apple|darwin|ios|windows|bsd", triple):
+        raise mismatch("the target's system", "Linux or Android", repr(triple))
     os = "android" if "android" in triple else os
     if os == "android" and architecture != "aarch64":
         raise mismatch("the target of an Android library", "aarch64 or one of its cores", architecture)
-    if not triple and not core:
-        core = str(codegen.llvm_get_system_cpu())
-        return Target(
-            architecture, "aarch64" if (architecture, core) == ("aarch64", "generic") else core, host.features, os
-        )
 
-    core = {"aarch64": "generic", "x86_64": "x86-64"}[architecture] if core in (None, "generic") else core
+    is_host = not triple and not core
+    core = str(codegen.llvm_get_system_cpu()) if is_host else core or "generic"
+    core = "x86-64" if (architecture, core) == ("x86_64", "generic") else core
     if core not in _cores(architecture):  # LLVM would only log, and fall back to generic code
         raise _unknown(core)
-    attributes = options.get("mattr", [])
-    attributes = attributes.split(",") if isinstance(attributes, str) else list(attributes)
-    probe = tvm.target.Target(
-        {"kind": "llvm", "mtriple": f"{architecture}-linux-gnu", "mcpu": core, "mattr": attributes}
-    )
-    known = AARCH64_FEATURES if architecture == "aarch64" else X86_FEATURES
-    features = frozenset(known.keys() & set(map(str, codegen.llvm_get_cpu_features(probe))))
+    features = host.features if is_host else _features(architecture, core, options.get("mattr", []))
     return Target(architecture, "aarch64" if core == "generic" else core, features, os)
 
 
@@ -99,38 +86,47 @@ def of_device(core: str, cpu: Cpu, os: str = "linux") -> Target:
 
 
 def _options(target: Any) -> Mapping[str, Any]:
+    """TVM's dict for a target."""
     if isinstance(target, tvm.target.Target):
-        return json.loads(str(target))
+        target = str(target)
     if isinstance(target, Mapping):
         return {"kind": "llvm", **target}
     if not isinstance(target, str):
         raise _unknown(target)
-    if target in ("host", "aarch64"):
-        return {"kind": "llvm"} | ({"mtriple": "aarch64"} if target == "aarch64" else {})
     try:
         if target.lstrip().startswith("{"):
             return _options(json.loads(target))
-        kind, *flags = shlex.split(target)
-        options = dict(flag.lstrip("-").split("=", 1) for flag in flags)
+        name, *flags = shlex.split(target)
+        if name == "llvm":
+            return _options(dict(flag.lstrip("-").split("=", 1) for flag in flags))
     except ValueError:
         raise _unknown(target) from None
-    if kind != "llvm" and (flags or kind not in _cores("aarch64") | _cores("x86_64")):
-        raise _unknown(target)
-    return (
-        {"kind": "llvm", **options}
-        if kind == "llvm"
-        else {"kind": "llvm", "mcpu": kind, "mtriple": "aarch64" if kind in _cores("aarch64") else "x86_64"}
-    )
+    return _options({"host": {}, "aarch64": {"mtriple": "aarch64"}}.get(target, {"mcpu": target}))
+
+
+def _architecture_of(core: str) -> str:
+    owners = [architecture for architecture in _FEATURES if core in _cores(architecture)]
+    return owners[0] if owners else local_cpu().architecture
+
+
+def _bare(architecture: str, **options: Any) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-linux-gnu", **options})
 
 
 @cache
 def _cores(architecture: str) -> frozenset[str]:
-    target = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-linux-gnu"})
-    return frozenset(map(str, codegen.llvm_get_cpu_archlist(target)))
+    return frozenset(map(str, codegen.llvm_get_cpu_archlist(_bare(architecture))))
+
+
+def _features(architecture: str, core: str, attributes: Any) -> frozenset[str]:
+    names = attributes.split(",") if isinstance(attributes, str) else attributes
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise mismatch("the target's mattr", 'a list such as ["+neon"]', repr(attributes))
+    everything = codegen.llvm_get_cpu_features(_bare(architecture, mcpu=core, mattr=list(names)))
+    return frozenset(map(str, everything)).intersection(_FEATURES[architecture])
 
 
 def _unknown(target: object) -> Error:
-    similar = get_close_matches(str(target), _cores("aarch64"), 1) or ["cortex-a55"]
-    return mismatch(
-        "target", f"host, aarch64, an LLVM core name such as {similar[0]}, or a TVM llvm target", repr(target)
-    )
+    (similar,) = get_close_matches(str(target), _cores("aarch64"), 1) or ["cortex-a55"]
+    expected = f"host, aarch64, an LLVM core name such as {similar}, or a TVM llvm target"
+    return mismatch("target", expected, repr(target))

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from tvm_rnn.cli.report import Report, table
+from tvm_rnn.files import MODEL_SUFFIXES
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.inputs import shape_text
 
 
 def inspect(file: str, **options: Any) -> Report:
-    is_model = Path(file).suffix.lower() in (".onnx", ".param", ".tflite")
+    is_model = Path(file).suffix.lower() in MODEL_SUFFIXES
     manifest = _manifest_of_model(file, **options) if is_model else library.read(Path(file)).manifest
     target = manifest["target"]
-    lines = [
-        f"target: {target['core']} ({target['architecture']}, {target['os']}), {manifest['precision']}, {manifest['threads']} thread(s)"
-    ]
+    built_for = f"{target['core']} ({target['architecture']}, {target['os']})"
+    lines = [f"target: {built_for}, {manifest['precision']}, {manifest['threads']} thread(s)"]
     for side in "inputs", "outputs", "states":
         rows = [
             (t["name"], t["dtype"], shape_text(t["shape"]), "optional" * bool(t.get("optional")))

@@ -1,6 +1,7 @@
 """`run` and `bench`."""
 
 import io
+import math
 import sys
 import warnings
 import zipfile
@@ -11,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tvm_rnn import loading
+from tvm_rnn import limits, loading
 from tvm_rnn.cli.report import Report, table
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.files import replace_files
 from tvm_rnn.runtime.call import Calls
-from tvm_rnn.runtime.inputs import checked_inputs, free_sizes, shape_text
+from tvm_rnn.runtime.inputs import checked_inputs, free_sizes
 from tvm_rnn.runtime.net import open_library
 
 
@@ -33,24 +34,34 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
 
 
 def made_up_inputs(manifest: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Floats from 0 to 1 and integer zeros, with a batch of 1 and 16 of any other free dimension."""
+    """Floats from 0 to 1, valid ids and full lengths, with a batch of 1 and 16 of any other free dimension."""
     specs, rng = manifest["inputs"], np.random.default_rng(0)
     for name in set(shapes) - {spec["name"] for spec in specs}:
         raise mismatch("an input name in shapes", one_of(spec["name"] for spec in specs), repr(name))
     sizes = free_sizes(specs, shapes)
     for dim in manifest["dims"]:
         implied = (sizes.get(rule["equals"], rule["equals"]) for rule in manifest["implied"] if rule["dim"] == dim)
-        sizes.setdefault(
-            dim, next((size for size in implied if isinstance(size, int)), 1 if "batch" in dim.lower() else 16)
+        usual = 1 if "batch" in dim.lower() else 16
+        sizes.setdefault(dim, next((size for size in implied if isinstance(size, int)), usual))
+    rules = {check["name"]: (check["rule"], sizes.get(check["limit"], check["limit"])) for check in manifest["checks"]}
+
+    def values(name: str, shape: list[int], dtype: str) -> np.ndarray:
+        limits.check(f"the elements of input {name!r}", math.prod(shape), limits.TENSOR_ELEMENTS)
+        rule, limit = rules.get(name, ("index", 2))
+        limit = limit if isinstance(limit, int) else 1
+        if rule == "offsets":
+            return np.linspace(0, limit, shape[0])
+        return (
+            rng.random(shape)
+            if "float" in dtype
+            else np.full(shape, limit)
+            if rule == "length"
+            else rng.integers(max(limit, 1), size=shape)
         )
-    arrays = {
-        spec["name"]: rng.random([sizes.get(dim, dim) for dim in spec["shape"]]).astype(spec["dtype"])
-        for spec in specs
-        if not spec["optional"]
-    }
-    print(
-        "made-up inputs: " + ", ".join(f"{name} {shape_text(a.shape)}" for name, a in arrays.items()), file=sys.stderr
-    )
+
+    needed = [(s["name"], [sizes.get(dim, dim) for dim in s["shape"]], s["dtype"]) for s in specs if not s["optional"]]
+    arrays = {name: values(name, shape, dtype).astype(dtype) for name, shape, dtype in needed}
+    print("made-up inputs: " + ", ".join(f"{name} {shape}" for name, shape, _ in needed), file=sys.stderr)
     return arrays
 
 
@@ -71,6 +82,8 @@ def run(library: str, input: str | None, output: str, device: str) -> Report:
 def bench(library: str, input: str | None, shapes: Any, runs: int | None, device: str, cluster: str | None) -> Report:
     if runs is not None and not 0 < runs <= 10**7:
         raise mismatch("--runs", "a number from 1 to 10,000,000", runs)
+    if input and shapes:
+        raise mismatch("--input and --shapes", "at most one of them", "both")
     loaded = open_library(Path(library), lambda: loading.connect(device, cluster))
     with closing(loaded.session):
         given = read_arrays(input) if input else made_up_inputs(loaded.manifest, dict(shapes or {}))

@@ -16,8 +16,8 @@ class Entry:
     def __init__(self, interface: Interface, steps: list[Step], memory: Memory, threads: int) -> None:
         self.interface, self.steps, self.memory, self.threads = interface, steps, memory, threads
         self.outputs = list(interface.calls.outputs.values())
-        tensors = *interface.calls.inputs, *self.outputs, *(state.final for state in interface.states)
-        self.shapes = [tensor.shape for tensor in tensors]
+        self.shapes = [buffer.shape for buffer in interface.calls.inputs] + [tensor.shape for tensor in self.outputs]
+        self.shapes += [state.final.shape for state in interface.states]
         self._dims = {dim: f"dim[{index}]" for index, dim in enumerate(interface.dims.values())}
 
     def source(self) -> str:
@@ -35,7 +35,8 @@ class Entry:
             "int place(const int64_t *dim, int64_t *offset)": self._place(),
             "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
             "int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume, "
-            "char *workspace, const int64_t *offset, int64_t threads, int64_t turn, int64_t *fault)": self._execute(),
+            "char *workspace, const int64_t *offset, int64_t threads, int64_t turn, "
+            "int64_t *fault)": self._execute(),
         }
         lines = [f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};"]
         lines += dict.fromkeys(map(self._prototype, self.steps))
@@ -46,34 +47,29 @@ class Entry:
     def _size(self, size: Dim) -> str:
         return c_text.size(size, self._dims)
 
-    def _address(self, item: Buffer | Layout | None) -> str:
-        if item is None:
-            return "NULL"
+    def _address(self, item: Buffer | Layout) -> str:
         area, number = self.memory.places[item]
-        return {"slot": f"workspace + offset[{number}]", "constant": f"constants + {number}"}.get(
-            area, f"{area}[{number}]"
+        return {"slot": "workspace + offset[{}]", "constant": "constants + {}"}.get(area, area + "[{}]").format(number)
+
+    def _argument(self, item: Buffer | Layout | Dim | None) -> str:
+        return (
+            "NULL" if item is None else self._address(item) if isinstance(item, Buffer | Layout) else self._size(item)
         )
 
     def _prototype(self, step: Step) -> str:
         types = ["void *" if a is None or isinstance(a, Buffer | Layout) else "int64_t" for a in step.arguments]
-        return f"HIDDEN {'int' if step.call else 'void'} {step.symbol}({', '.join(types + ['int64_t, int64_t'] * bool(step.call))});"
+        result, context = ("int", ["int64_t threads", "int64_t turn"]) if step.call else ("void", [])
+        return f"HIDDEN {result} {step.symbol}({', '.join(types + context)});"
 
     def _place(self) -> Iterator[str]:
         buffers = [item for item in self.memory.places if isinstance(item, Buffer)]
+        extents = [dim for shape in self.shapes + [buffer.shape for buffer in buffers] for dim in shape]
         for dim in self._dims.values():
             yield f"if ({dim} < 0 || {dim} > {limits.TENSOR_ELEMENTS}) return {dim} < 0 ? BAD_DIMS : TOO_LARGE;"
-        shapes = self.shapes + [buffer.shape for buffer in buffers]
-        yield from dict.fromkeys(
-            f"if ({self._size(dim)} < 0) return BAD_DIMS;"
-            for shape in shapes
-            for dim in shape
-            if not isinstance(dim, int) or dim < 0
-        )
-        yield from dict.fromkeys(
-            f"if ({self._size(buffer.bytes)} > {8 * limits.TENSOR_ELEMENTS}) return TOO_LARGE;"
-            for buffer in buffers
-            if not isinstance(buffer.bytes, int)
-        )
+        for extent in dict.fromkeys(map(self._size, extents)):
+            yield f"if ({extent} < 0) return BAD_DIMS;"
+        for size in dict.fromkeys(self._size(buffer.bytes) for buffer in buffers):
+            yield f"if ({size} > {8 * limits.TENSOR_ELEMENTS}) return TOO_LARGE;"
         for a, b in self.interface.calls.equal_sizes:
             yield f"if ({self._size(a)} != {self._size(b)}) return BAD_DIMS;"
         yield "offset[0] = 0;"
@@ -95,9 +91,8 @@ class Entry:
         for number, (spec, buffer) in enumerate(zip(calls.graph.inputs, calls.inputs, strict=True)):
             if number in self.memory.stand_ins:
                 area = f"workspace + offset[{self.memory.stand_ins[number]}], {self._size(buffer.bytes)}"
-                stand_in = (
-                    f"zeros({area})" if self._size(spec.fill) == "0" else f"filled({area}, {self._size(spec.fill)})"
-                )
+                fill = self._size(spec.fill)
+                stand_in = f"zeros({area})" if fill == "0" else f"filled({area}, {fill})"
                 yield f"if (!input[{number}]) input[{number}] = {stand_in};"
             else:
                 yield f"if (!input[{number}] && {self._size(buffer.bytes)} > 0) return NULL_ARGUMENT;"
@@ -114,9 +109,7 @@ class Entry:
         yield "return OK;"
 
     def _call(self, step: Step) -> Iterator[str]:
-        arguments = [
-            self._address(a) if a is None or isinstance(a, Buffer | Layout) else self._size(a) for a in step.arguments
-        ]
+        arguments = list(map(self._argument, step.arguments))
         for number, (call, vector) in enumerate(self.interface.states):
             if call is step.call:
                 position = list(call.inputs).index(f"{vector}0")
@@ -124,5 +117,5 @@ class Entry:
         yield f"{step.symbol}({', '.join(arguments + ['threads, turn'] * bool(step.call))});"
         if step.call in self.interface.checks:
             scratch, _, limit = arguments[-3:]
-            verdict, code = f"((int64_t *)({scratch}))", f"FIRST_CHECK + {self.interface.checks.index(step.call)}"
+            verdict, code = f"((int64_t *)({scratch}))", f"FIRST_CHECK + {list(self.interface.checks).index(step.call)}"
             yield f"if ({verdict}[0]) return fault[0] = {verdict}[1], fault[1] = {limit}, {code};"

@@ -1,5 +1,6 @@
 """The C interface under a model's own names: its header, and the functions that forward to entry.c."""
 
+import zlib
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -29,6 +30,8 @@ $texts
 
 class CInterface:
     def __init__(self, stem: str, manifest: dict[str, Any]) -> None:
+        # Two stems in another script must not both shrink to the same prefix.
+        stem += "" if stem.isascii() else f"_{zlib.crc32(stem.encode(errors='replace')):08x}"
         self.manifest, self.name = manifest, c_text.identifiers([stem])[0].rstrip("_")
         self.dims = c_text.identifiers(manifest["dims"])
         self.fields = {side: c_text.identifiers(t["name"] for t in manifest[side]) for side in ("inputs", "outputs")}
@@ -56,7 +59,7 @@ class CInterface:
     def forwarders(self) -> str:
         texts = dict(STATUS_TEXTS)
         for code, check in enumerate(self.manifest["checks"], FIRST_CHECK):
-            texts[code] = f"{check['name']}: expected {check['expected'].format(limit='the limit')}"
+            texts[code] = f"{check['name']}: expected {check['expected'].format(limit=check['limit'])}"
         return _FORWARDERS.substitute(
             name=self.name,
             dims=", ".join([*(f"dims->{dim}" for dim in self.dims), "0"]),

@@ -1,12 +1,13 @@
 """What a model takes, gives and carries, as the manifest and the C header describe it."""
 
+import re
 from typing import Any, NamedTuple
 
 import tvm_ffi
 from tvm import tirx
 
 from tvm_rnn.compiler.calls import Buffer, CallList, SiteCall
-from tvm_rnn.graph import Dim, simplified, typical
+from tvm_rnn.graph import Dim, Site, simplified, typical
 from tvm_rnn.ops.indices import Checked
 from tvm_rnn.ops.recurrent import Recurrent
 
@@ -27,7 +28,7 @@ class Interface:
             name: dim for name, dim in calls.graph.dims.items() if not isinstance(dim, int)
         }
         sites = [call for call in calls.calls if isinstance(call, SiteCall)]
-        self.checks = [call for call in sites if isinstance(call.site.operator, Checked)]
+        self.checks = {call: call.site.operator for call in sites if isinstance(call.site.operator, Checked)}
         layers = [(call, call.site.operator) for call in sites if isinstance(call.site.operator, Recurrent)]
         self.backwards = [call.site.name for call, layer in layers if any(layer.backwards)]
         self.states = [
@@ -56,11 +57,11 @@ class Interface:
                 for name, state in zip(state_names, self.states, strict=True)
             ],
             "backwards": self.backwards,
-            "checks": [{"name": call.site.name, "expected": call.site.operator.expectation} for call in self.checks],  # type: ignore[union-attr]
+            "checks": [_check(call.site, checked) for call, checked in self.checks.items()],
         }
 
     def _implied(self) -> list[dict[str, Any]]:
-        """What a dimension must equal, for when its input is absent. Exporters often give one batch size several names."""
+        """What a dimension must equal, for when its input is absent. Exporters give one batch size many names."""
         pairs = []
         for sizes in self.calls.equal_sizes:
             for size, other in sizes, sizes[::-1]:
@@ -72,13 +73,18 @@ class Interface:
 
 
 def describe(dim: Dim) -> int | str:
-    return (
-        dim
-        if isinstance(dim, int)
-        else dim.name
-        if isinstance(dim, tirx.Var)
-        else str(dim).replace("T.int64", "").replace("T.", "")
-    )
+    if isinstance(dim, int | tirx.Var):
+        return dim if isinstance(dim, int) else str(dim.name)
+    return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(dim)).replace("T.", "")
+
+
+def _check(site: Site, checked: Checked) -> dict[str, Any]:
+    return {
+        "name": site.name,
+        "rule": checked.rule,
+        "limit": describe(site.integers[-1]),
+        "expected": checked.expectation,
+    }
 
 
 def _tensor(name: str, shape: Any, dtype: str) -> dict[str, Any]:

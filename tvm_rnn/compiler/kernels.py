@@ -93,7 +93,7 @@ def _site(call: SiteCall, options: Options, logs: Sequence[Sequence[records.Reco
 
 
 def _fused(call: FusedCall, options: Options, result: Scheduled) -> Step:
-    sizes = {}  # the function's own symbolic sizes, in terms of the model's
+    sizes: dict[tirx.Var, Dim] = {}  # the function's own symbolic sizes, in terms of the model's
     for parameter, argument in zip(call.function.params, call.arguments, strict=True):
         pairs = (
             zip(parameter.shape, argument.shape, strict=True)

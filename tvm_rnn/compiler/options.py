@@ -1,10 +1,12 @@
 """The options that `build` and `tune` share, checked once."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from tvm_rnn import arguments, limits, targets
 from tvm_rnn.errors import mismatch
@@ -27,7 +29,7 @@ class Options:
 def checked_options(
     target: targets.Target, precision: Any, threads: Any, shapes: Any, outputs: Any = None, keep_fp32: Any = None
 ) -> Options:
-    if not _is_count(threads := arguments.scalar(threads), MOST_THREADS) or threads < 1:
+    if not _is_count(threads := arguments.scalar(threads), MOST_THREADS):
         raise mismatch("threads", f"a whole number from 1 to {MOST_THREADS}", repr(threads))
     precision = arguments.option("precision", precision, PRECISIONS)
     if precision == "fp16" and target.architecture == "x86_64" and "f16c" not in target.features:
@@ -41,10 +43,15 @@ def checked_options(
 def choose_target(target: Any, device: str | None, os: Any = "linux", cluster: str | None = None) -> targets.Target:
     """The given target, or else the device's, which is then announced."""
     os = arguments.option("os", os, ("linux", "android"))
-    if target is not None or device in (None, "local"):
+    if device is not None and not isinstance(device, str):
+        raise mismatch("device", "a string such as local or emulator", repr(device))
+    if device is None or device == "local":
         return targets.resolve("host" if target is None else target, os)
     from tvm_rnn import devices
 
+    if target is not None:
+        devices.parse_device(device)
+        return targets.resolve(target, os)
     with closing(devices.connect(device, cluster)) as session:
         detected = targets.of_device(session.core, session.cpu, os)
     print(f"target: {detected.core}, detected on {device}", file=sys.stderr)
@@ -52,7 +59,7 @@ def choose_target(target: Any, device: str | None, os: Any = "linux", cluster: s
 
 
 def _is_count(value: Any, most: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and 0 <= value <= most
+    return isinstance(value, int) and not isinstance(value, bool) and 1 <= value <= most
 
 
 def _shapes(shapes: Any) -> Shapes:
@@ -60,15 +67,16 @@ def _shapes(shapes: Any) -> Shapes:
         raise mismatch("shapes", "a dict from input names to shapes", type(shapes).__name__)
     checked = {}
     for name, shape in (shapes or {}).items():
-        checked[name] = tuple(map(arguments.scalar, shape)) if isinstance(shape, Iterable) else (None,)
+        checked[name] = tuple(map(arguments.scalar, shape)) if np.iterable(shape) else (None,)
         if not all(_is_count(size, limits.TENSOR_ELEMENTS) for size in checked[name]):
             raise mismatch(
-                f"the shape of {name!r} in shapes", f"whole numbers up to {limits.TENSOR_ELEMENTS:,}", repr(shape)
+                f"the shape of {name!r} in shapes", f"whole numbers from 1 to {limits.TENSOR_ELEMENTS:,}", repr(shape)
             )
     return checked
 
 
 def _names(argument: str, names: Any) -> list[str] | None:
-    if names is not None and not isinstance(names, Iterable):
+    names = arguments.scalar(names)
+    if names is not None and not np.iterable(names):
         raise mismatch(argument, "a list of names", type(names).__name__)
     return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]

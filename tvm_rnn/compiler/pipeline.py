@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike, environ
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,13 +35,25 @@ def build(
 
     `target` defaults to that of `device`, or else to `host`. `keep_fp32` names layers that `precision` leaves alone.
     """
-    library = files.as_path("path", path)
-    if not library.name or library.suffix.lower() == ".h":
-        raise mismatch("path", "a file name such as model.so", repr(str(path)))
+    library = _destination(path)
     options = checked_options(choose_target(target, device, os), precision, threads, shapes, outputs, keep_fp32)
     with explained(model, options):
         code, header = link(library.name, *prepare(model, options, log), options)
     files.replace_files({library.with_suffix(".h"): header.encode(), library: code})
+    return library
+
+
+def _destination(path: str | PathLike[str]) -> Path:
+    """Refuses a path at which a build would overwrite a model, or a header that someone wrote."""
+    library = files.as_path("path", path)
+    if not library.name or str(path).endswith("/") or library.suffix.lower() in (".h", ".bin", *files.MODEL_SUFFIXES):
+        raise mismatch("path", "a file name such as model.so", repr(str(path)))
+    header = library.with_suffix(".h")
+    with suppress(OSError):
+        if (text := header.read_bytes()) and b"compiled by tvm_rnn" not in text:
+            raise Error(
+                f"{header} was not written by tvm_rnn, so it is left alone: choose another name for the library"
+            )
     return library
 
 
@@ -54,11 +66,16 @@ class Prepared(NamedTuple):
 
 
 def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> Prepared:
-    own = records.read(records.DEFAULT_FOLDER if log is None else files.as_path("log", log))
+    folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
+    own = records.read(folder)
     prepared = schedule(call_list(model, options), options, [own, records.read(records.SHIPPED_FOLDER)])
-    if log is not None and not any(records.best(own, layer["workload"]) for layer in prepared.scheduled.layers):
-        setting = f"{options.target.core}, {options.precision} and {options.threads} thread(s)"
-        warnings.warn(f"the log {log} has no record that matches this model for {setting}", stacklevel=3)
+    workloads = [layer["workload"] for layer in prepared.scheduled.layers]
+    if not any(records.best(own, workload) for workload in workloads):
+        # The default folder may be for other things, so it is mentioned only if this model was tuned for this core.
+        differences = records.near_miss(own, workloads)
+        if log is not None or (differences and "core" not in differences):
+            reasons = "".join(f"; its {key} is {found}, not {wanted}" for key, (found, wanted) in differences.items())
+            warnings.warn(f"the log {folder} has no record that matches this model{reasons}", stacklevel=3)
     return prepared
 
 

@@ -1,5 +1,6 @@
 """Boards, phones and the emulator, all reached through TVM's RPC protocol."""
 
+from tvm_rnn.devices.address import parse_device
 from tvm_rnn.devices.cache import cache_folder, cached
 from tvm_rnn.devices.connections import boards, connect
 from tvm_rnn.devices.emulator import emulator_command
@@ -7,4 +8,14 @@ from tvm_rnn.devices.serving import serve
 from tvm_rnn.devices.session import RemoteSession
 from tvm_rnn.devices.tracker import list_boards
 
-__all__ = ["RemoteSession", "boards", "cache_folder", "cached", "connect", "emulator_command", "list_boards", "serve"]
+__all__ = [
+    "RemoteSession",
+    "boards",
+    "cache_folder",
+    "cached",
+    "connect",
+    "emulator_command",
+    "list_boards",
+    "parse_device",
+    "serve",
+]

@@ -5,18 +5,16 @@ from os import PathLike
 from typing import Any
 
 from tvm_rnn.errors import mismatch, one_of
-from tvm_rnn.files import as_path
+from tvm_rnn.files import MODEL_SUFFIXES, as_path
 from tvm_rnn.graph import Model
-
-READERS = {".onnx": "onnx", ".param": "ncnn", ".tflite": "tflite"}
 
 
 def read(path: str | PathLike[str]) -> Model:
     """Reads an .onnx or .tflite file, or an ncnn .param file with the .bin beside it."""
     file = as_path("path", path)
-    if file.suffix.lower() not in READERS:
-        raise mismatch(f"the extension of {file}", one_of(READERS), repr(file.suffix))
-    model: Model = import_module(f"{__name__}.{READERS[file.suffix.lower()]}").read(file)
+    if file.suffix.lower() not in MODEL_SUFFIXES:
+        raise mismatch(f"the extension of {file}", one_of(MODEL_SUFFIXES), repr(file.suffix))
+    model: Model = import_module(f"{__name__}.{MODEL_SUFFIXES[file.suffix.lower()]}").read(file)
     return model
 
 

@@ -25,7 +25,7 @@ def read_bytes(path: Path, folder: Path | None = None) -> bytes:
 
 def refuse_unsupported(model: str, nodes: Iterable[tuple[str, str]]) -> None:
     """Takes (operator, node name) pairs, and lists every operator with the first node that uses it."""
-    first = {}
+    first: dict[str, str] = {}
     for operator, node in nodes:
         first.setdefault(operator, node)
     if first:

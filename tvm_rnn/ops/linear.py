@@ -41,12 +41,12 @@ def product(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
 
 
 def quantized_product(
+    corrected: bool,
     x: te.Tensor,
     x_scale: te.Tensor,
     x_correction: te.Tensor,
     weight: te.Tensor,
     weight_scale: te.Tensor,
-    corrected: bool,
 ) -> te.Tensor:
     """The same product on words of four int8 values: exact within each block, then scaled in float32.
 

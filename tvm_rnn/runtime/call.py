@@ -39,10 +39,10 @@ class Call:
         self._loaded, session, manifest = loaded, loaded.session, loaded.manifest
         self._dims, dims_handle = session.allocate((len(sizes) + 3,), "int64")  # as entry.c lays them out
         self._dims[...] = np.array([*sizes.values(), 0, 0, 0], np.int64)
-        self.bytes, (expected, self.output_shapes, self.state_shapes) = self._plan(dims_handle, sizes)
+        self.bytes, (self.input_shapes, self.output_shapes, self.state_shapes) = self._plan(dims_handle, sizes)
         for name, found in shapes.items():
-            if found != expected[name]:
-                raise mismatch(f"the shape of input {name!r}", list(expected[name]), list(found))
+            if found != self.input_shapes[name]:
+                raise mismatch(f"the shape of input {name!r}", list(self.input_shapes[name]), list(found))
 
         self._function = loaded.module.function("run")
         self._workspace, workspace_handle = session.allocate((self.bytes,), "uint8")
@@ -127,7 +127,7 @@ class _Writable:
 
 
 def _passable(array: np.ndarray) -> np.ndarray:
-    return np.asarray(_Writable(np.require(array, requirements="CA")))
+    return np.asarray(_Writable(np.require(array, requirements=["C", "A"])))
 
 
 class Calls:

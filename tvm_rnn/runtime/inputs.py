@@ -37,7 +37,10 @@ def converted(thing: str, value: Any, dtype: str) -> np.ndarray:
     if array.dtype == wanted:
         return array
     kinds = "iu" if wanted.kind in "iu" else wanted.kind
-    if array.dtype.kind not in kinds and (array.size or isinstance(value, np.ndarray)):
+    untyped = isinstance(value, list | tuple | int) and (
+        array.dtype.kind in "iub" or not array.size
+    )  # such as [0, 1, 1]
+    if array.dtype.kind not in kinds and not (untyped and wanted.kind != "b"):
         raise mismatch(f"the dtype of {thing}", dtype, array.dtype)
     if array.size and kinds == "iu":
         low, high, limits = int(array.min()), int(array.max()), np.iinfo(wanted)

@@ -41,7 +41,7 @@ _SCHEMA = {
     "outputs": [_TENSOR],
     "states": [_TENSOR],
     "backwards": [str],
-    "checks": [{"name": str, "expected": str}],
+    "checks": [{"name": str, "rule": str, "limit": int | str, "expected": str}],
     "layers": [{"name": str, "workload": dict, "schedule": str, "choices": dict}],
 }
 

@@ -14,6 +14,8 @@ import tvm_ffi
 from tvm_rnn.errors import Error
 from tvm_rnn.runtime.cpu import local_cpu
 
+_pool_owner: int | None = None  # the process that started TVM's thread pool
+
 
 class LocalModule:
     def __init__(self, module: tvm_ffi.Module) -> None:
@@ -58,10 +60,17 @@ class LocalSession:
 
 
 def _start_thread_pool(threads: int) -> None:
+    global _pool_owner
     try:
         import_module("tvm.runtime")
     except ImportError as error:
         raise Error(f"a library built with threads={threads} needs TVM's thread pool: install apache-tvm") from error
-    # Left alone, the pool takes half of an x86 machine's cores.
-    cpus, share_all_cores = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))], -3
+    if _pool_owner is None:
+        _pool_owner = os.getpid()
+        os.register_at_fork(after_in_child=lambda: _start_thread_pool(1))
+    # Left alone, the pool takes half of an x86 machine's cores. A forked child has none of the pool's threads,
+    # and would wait for them for ever, unless it is told that it has a single core.
+    allowed, share_all_cores = os.sched_getaffinity(0), -3
+    cpus = [str(cpu) for cpu in sorted(allowed)][: None if _pool_owner == os.getpid() else 1]
     tvm_ffi.get_global_func("runtime.config_threadpool")(share_all_cores, min(threads, len(cpus)), cpus)
+    os.sched_setaffinity(0, allowed)

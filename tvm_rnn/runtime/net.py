@@ -89,6 +89,5 @@ def _check_cpu(path: Path, target: Mapping[str, Any], session: Session) -> None:
             f"the architecture of {path} on the device {session.name}", session.cpu.architecture, target["architecture"]
         )
     if missing := sorted(set(target["features"]) - session.cpu.features):
-        raise Error(
-            f"{path} is built for {target['core']} and needs {', '.join(missing)}, which the device {session.name} lacks"
-        )
+        needs = f"is built for {target['core']} and needs {', '.join(missing)}"
+        raise Error(f"{path} {needs}, which the device {session.name} lacks")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,7 +21,8 @@ class Stream(ABC):
         self._loaded, self._net = loaded, net  # the net keeps the device's session open
         self._specs, self._supplied = specs, supplied  # the tensors that it holds, and the inputs that they replace
         self._calls = Calls(loaded)
-        self.reset()
+        self._held: dict[str, Held] = {}
+        self._latest: Call | None = None
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Continues the stream. A call that is refused leaves its state as it was."""
@@ -41,8 +42,7 @@ class Stream(ABC):
 
     def reset(self) -> None:
         """Forgets the state. The batch size may then change."""
-        self._held: dict[str, Held] = {}
-        self._latest: Call | None = None
+        self._held, self._latest = {}, None
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -60,6 +60,9 @@ class Stream(ABC):
         arrays = {s["name"]: checks.converted(f"state {s['name']!r}", state[s["name"]], s["dtype"]) for s in specs}
         checks.free_sizes(specs, {name: array.shape for name, array in arrays.items()}, "state")
         self._held, self._latest = {name: self._hold(array) for name, array in arrays.items()}, None
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a stream cannot be copied: assign its state to another stream of the same net")
 
     def _hold(self, array: np.ndarray) -> Held:
         memory, handle = self._open().session.allocate(array.shape, str(array.dtype))
@@ -91,8 +94,9 @@ class LayerStream(Stream):
         manifest = loaded.manifest
         if manifest["backwards"]:
             raise Error(
-                f"cannot stream: the layer {manifest['backwards'][0]} is reverse or bidirectional, so it runs backwards in "
-                "time and needs the whole sequence. For a model that passes its own state, use stream(carry=...)"
+                f"cannot stream: the layer {manifest['backwards'][0]} is reverse or bidirectional, so it runs "
+                "backwards in time and needs the whole sequence. For a model that passes its own state, use "
+                "stream(carry=...)"
             )
         super().__init__(
             loaded, net, manifest["states"], [spec["name"] for spec in manifest["inputs"] if spec["state"]]
@@ -163,12 +167,9 @@ class CarryingStream(Stream):
         return call, self._carry_over(call, outputs)
 
     def _first_state(self, arrays: dict[str, np.ndarray]) -> dict[str, Held]:
-        sizes = checks.all_sizes(self._loaded.manifest, {name: array.shape for name, array in arrays.items()})
-        state = {}
-        for spec in self._specs:
-            zeros = np.zeros([sizes.get(dim, dim) for dim in spec["shape"]], spec["dtype"])
-            state[spec["name"]] = self._hold(arrays.get(spec["name"], zeros))
-        return state
+        shapes = self._calls.get(arrays).input_shapes
+        zeros = {spec["name"]: np.zeros(shapes[spec["name"]], spec["dtype"]) for spec in self._specs}
+        return {name: self._hold(arrays.get(name, zeros[name])) for name in zeros}
 
     def _continue(self, call: Call) -> dict[str, np.ndarray]:
         return self._carry_over(call, call.run())

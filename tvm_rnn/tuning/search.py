@@ -52,7 +52,7 @@ class _ChangeOneChoice(meta_schedule.mutator.PyMutator):
 
 @derived_object
 class _AdditiveModel(meta_schedule.cost_model.PyCostModel):
-    """Each option multiplies the time by its own factor. That needs tens of trials, where a tree model needs hundreds."""
+    """Each option multiplies the time by its own factor. That needs tens of trials, and trees hundreds."""
 
     def __init__(self, counts: list[int], trials: dict[tuple[int, ...], float]) -> None:
         self.counts, self.trials = counts, trials

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from tvm_rnn import arguments, devices, files, records
 from tvm_rnn.compiler.options import Options, checked_options, choose_target
 from tvm_rnn.compiler.pipeline import explained
-from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.errors import Error
 from tvm_rnn.graph import Model
 from tvm_rnn.tuning import cycles
 from tvm_rnn.tuning.measure import Board, BoardLostError
@@ -47,8 +47,7 @@ def tune(
     to the default. Costs are in seconds, or in cycles on the emulator, where they are estimated.
     """
     deadline = time.monotonic() + arguments.positive("seconds", seconds)
-    if not isinstance(device, str):
-        raise mismatch("device", "a string such as local or emulator", repr(device))
+    device = "local" if device is None else device
     folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
     options = checked_options(
         choose_target(target, device, cluster=cluster), precision, threads, shapes, None, keep_fp32

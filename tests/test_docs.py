@@ -1,0 +1,69 @@
+"""Runs the manual's samples."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx_models
+import pytest
+
+import tvm_rnn
+from tvm_rnn.cli import main
+from tvm_rnn.cli.parser import make_parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx_models.gru_and_dense("denoiser.onnx")
+    np.savez("in.npz", x=np.ones((4, 1, 10)))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python")], ids=lambda page: page.name)
+def test_python_samples(page):
+    exec("\n".join(samples(page, "python")), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "sh")], ids=lambda page: page.name)
+def test_commands(page):
+    """Those that need a board are only parsed, and tuning gets a moment instead of minutes."""
+    lines = [line for sample in samples(page, "sh") for line in sample.splitlines() if line.startswith("tvm-rnn ")]
+    assert lines
+    for line in lines:
+        words = shlex.split(re.sub(r"--seconds \d+", "--seconds 0.1", line), comments=True)[1:]
+        if re.search("://|--tracker", line):
+            make_parser().parse_args(words)
+        else:
+            assert main(words) == 0, line
+
+
+def test_the_cmake_sample():
+    tvm_rnn.build(tvm_rnn.read("denoiser.onnx"), "libdenoiser.so")
+    Path("app.c").write_text(
+        '#include "libdenoiser.h"\nint main(void) { return !libdenoiser_workspace_size(&(libdenoiser_dims){4}); }'
+    )
+    (sample,) = samples(ROOT / "docs/apps.md", "cmake")
+    Path("CMakeLists.txt").write_text(
+        f"cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n{sample}"
+    )
+    for command in ["cmake", "-B", "build"], ["cmake", "--build", "build"], ["build/app"]:
+        subprocess.run(command, check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
