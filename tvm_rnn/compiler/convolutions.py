@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 from tvm.ir import Call, Expr
 
 from tvm_rnn.graph import Dim, Graph, shape_of
@@ -29,7 +29,10 @@ def convolution(graph: Graph, name: str, call: Call, weight: np.ndarray, bias: n
 
     if groups > _MOST_GROUPS_IN_A_PRODUCT or (groups > 1 and weight.shape[-2] == 1):
         y = graph.builder.emit_te(
-            lambda *args: ops.grouped(*args, windows, transposed), x, relax.const(weight.copy()), shift
+            lambda x, kernel, shift: ops.grouped(x, kernel, shift, windows, transposed),
+            x,
+            relax.const(weight.copy()),
+            shift,
         )
     elif transposed:
         matrix = np.swapaxes(_block_diagonal(weight, groups), -1, -2)
@@ -56,6 +59,8 @@ def _rearrange(graph: Graph, x: Expr, found: str, wanted: str) -> Expr:
     moved = [axis for axis in order if not _same([shape[axis]], [1])]
     if moved == sorted(moved):
         return graph.reshape(x, [shape[axis] for axis in order])
+    if not _same([int(n) if isinstance(n, tirx.IntImm) else n for n in x.ty.shape.values], shape):
+        x = graph.reshape(x, shape)  # fusion fails unless both kernels spell a free size alike
     return graph.emit(relax.op.permute_dims(x, order))
 
 

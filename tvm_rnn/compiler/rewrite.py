@@ -69,6 +69,8 @@ class _Rewriter(PyExprMutator):
             self.constants[self.binding] = known[0].transpose(_permutation(call))
         if name == "add":
             return self._with_bias(original, call, known)
+        if name == "power" and known[1] is not None and known[1].ndim == 0 and known[1] >= 3:
+            return _high_power(call, known[1])
         if name == "nn.batch_norm" and all(array is not None for array in known[1:]):
             return _batch_norm(call, known[1:])
         if len(known) == 2 and all(array is None or array.dtype == np.float32 for array in known):
@@ -128,6 +130,15 @@ def _only_reshapes(name: str, call: Call) -> bool:
     if name in ("strided_slice", "broadcast_to"):
         return tvm_ffi.structural_equal(math.prod(shape_of(call)), math.prod(shape_of(call.args[0])))
     return name in ("reshape", "squeeze", "expand_dims", "flatten")
+
+
+def _high_power(call: Call, exponent: np.ndarray) -> Expr:
+    """TVM logs a warning for a scalar exponent of 3 or more."""
+    x = call.args[0]
+    if exponent in (3, 4):
+        return x * x * x if exponent == 3 else x * x * x * x
+    y = relax.op.power(x, relax.const(exponent.reshape(1)))
+    return y if x.ty.ndim else relax.op.reshape(y, [])
 
 
 def _batch_norm(call: Call, statistics: list[Any]) -> Expr:
