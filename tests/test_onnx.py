@@ -64,7 +64,8 @@ def test_the_reference_agrees_with_onnx_runtime_on_what_pytorch_lacks(tmp_path):
 
 
 def test_every_recurrent_attribute(tmp_path, device, compiled):
-    text = """(float[T, N, 3] x, int32[N] n, float[2, N, 5] h0) => (float[] a, float[] b, float[] c, float[] d, float[] e) {
+    text = """(float[T, N, 3] x, int32[N] n, float[2, N, 5] h0)
+        => (float[] a, float[] b, float[] c, float[] d, float[] e) {
         a, "", b = LSTM<hidden_size = 5, direction = "bidirectional", clip = 0.8, input_forget = 1,
             activations = ["HardSigmoid", "ScaledTanh", "Elu", "Sigmoid", "LeakyRelu", "Affine"],
             activation_alpha = [0.3, 1.5, 0.7, 0.1, 0.9], activation_beta = [0.4, 0.6, 0.2]>(x, W, R, B, n, h0, h0, P)
@@ -84,7 +85,8 @@ def test_every_recurrent_attribute(tmp_path, device, compiled):
     check(compiled(model, device), model, random_inputs(model, T=6, N=3) | {"n": np.array([6, 1, 4], np.int32)})
 
 
-CONVOLUTIONS = """(float[N, 12, L] x, float[1, 6, 7, 9] p) => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f, float[] g) {
+CONVOLUTIONS = """(float[N, 12, L] x, float[1, 6, 7, 9] p)
+    => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f, float[] g) {
     a = Conv<strides = [2], pads = [2, 1], dilations = [2]>(x, WA, BA)
     b = Conv<group = 12, pads = [1, 1]>(x, WB)
     c = ConvTranspose<strides = [3], pads = [1, 2], output_padding = [1]>(x, WC, BA)
@@ -114,7 +116,8 @@ def test_convolutions(tmp_path, device, compiled):
         net.run(random_inputs(model, N=1, L=0))
 
 
-ORDINARY = """(float[N, 6, 37] x) => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f, int64[] g, float[] h) {
+ORDINARY = """(float[N, 6, 37] x)
+    => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f, int64[] g, float[] h) {
     normal = LayerNormalization(x, scale, shift)
     a = Softmax(normal)
     batch = BatchNormalization(x, s6, s6, s6, variance)
@@ -210,7 +213,9 @@ def test_a_pytorch_export_with_hidden_state_streams(batch_first, tmp_path, devic
 
 
 def test_a_state_whose_batch_has_its_own_name_may_be_left_to_the_stream(tmp_path, compiled):
-    text = '(float[T, N, 3] x, float[1, M, 2] h) => (float[] y, float[] g) { y, g = RNN<hidden_size = 2>(x, W, R, "", "", h) }'
+    text = """(float[T, N, 3] x, float[1, M, 2] h) => (float[] y, float[] g) {
+        y, g = RNN<hidden_size = 2>(x, W, R, "", "", h)
+    }"""
     model = read(tmp_path, text, W=(1, 2, 3), R=(1, 2, 2))
     net, inputs = compiled(model), random_inputs(model, T=4, N=3, M=3)
     expected = net.run(inputs | {"h": np.zeros((1, 3, 2))})
@@ -225,7 +230,8 @@ def test_if_and_integer_inputs(tmp_path, device, compiled):
         shape = Shape(x)
         rows = Gather(shape, zero)
         single = Equal(rows, one)
-        z = If(single) <then_branch = a () => (float[] p) { p = Neg(x) }, else_branch = b () => (float[] q) { q = Exp(x) }>
+        z = If(single) <then_branch = a () => (float[] p) { p = Neg(x) },
+                        else_branch = b () => (float[] q) { q = Exp(x) }>
         half = Div(rate, two)
         factor = Cast<to = 1>(half)
         y = Mul(z, factor)

@@ -96,7 +96,8 @@ def fold(name: str, node: Node, opset: int) -> list[np.ndarray] | None:
         return [_array(results).reshape(parts[0].shape)]
     moved = len(inputs) if name == "Concat" else 1
     if name in _MOVING and not any(symbolic[moved:]):
-        pool, positions = [], []
+        pool: list[Any] = []
+        positions = []
         for value in inputs[:moved]:
             positions.append(np.arange(value.size).reshape(value.shape) + len(pool))
             pool += value.ravel().tolist()

@@ -78,9 +78,8 @@ class OnnxModel(Model):
                 raise mismatch(f"input {name!r}", "a tensor", "another kind of value")
             if not kind.HasField("shape"):
                 if name not in shapes:
-                    raise Error(
-                        f"input {name!r} has no shape in the file: pass shapes={{{name!r}: [...]}}, or --shapes {name}=..."
-                    )
+                    options = f"shapes={{{name!r}: [...]}}, or --shapes {name}=..."
+                    raise Error(f"input {name!r} has no shape in the file: pass {options}")
                 declared[name] = list(shapes[name])
         sizes = graph.declare(declared)
         dtypes = {

@@ -10,27 +10,24 @@ from tvm.ir import Expr
 
 from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
-from tvm_rnn.frontends.onnx import folding
+from tvm_rnn.frontends.onnx import folding, indexing
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
+from tvm_rnn.frontends.onnx.sizes import assumed, broadcast, equals
 from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
 
 _OPSET = 18  # any that has the operators which `_positions` evaluates
 
 
-def _is(size: Dim, value: int) -> bool:
-    return isinstance(size, int) and size == value
-
-
 def _reshape(node: Node) -> list[Expr]:
     old, new = node.shape(0), node.sizes(1)
     new = [
-        old[axis] if _is(size, 0) and not node.attributes.get("allowzero") else size for axis, size in enumerate(new)
+        old[axis] if equals(size, 0) and not node.attributes.get("allowzero") else size for axis, size in enumerate(new)
     ]
-    known = [size for size in new if not _is(size, -1)]
+    known = [size for size in new if not equals(size, -1)]
     for size in list(known):  # cancel first, so that the quotient stays simple
-        if same := [axis for axis, other in enumerate(old) if _is(simplified(other - size), 0)]:
+        if same := [axis for axis, other in enumerate(old) if equals(other, size)]:
             del old[same[0]], known[next(axis for axis, other in enumerate(known) if other is size)]
-    rest = [simplified(math.prod(old) // math.prod(known)) if _is(size, -1) else size for size in new]
+    rest = [simplified(math.prod(old) // math.prod(known)) if equals(size, -1) else size for size in new]
     return [node.graph.reshape(node.tensor(0), rest)]
 
 
@@ -45,9 +42,30 @@ def _squeeze(node: Node) -> list[Expr]:
 def _expand(node: Node) -> list[Expr]:
     old, new = node.shape(0), node.sizes(1)
     old, new = [1] * (len(new) - len(old)) + old, [1] * (len(old) - len(new)) + new
-    kept = [1 if _is(a, 1) else a if _is(b, 1) else b for a, b in zip(old, new, strict=True)]
-    shape = [a if _is(b, 1) else b for a, b in zip(old, new, strict=True)]
-    return [relax.op.broadcast_to(node.graph.reshape(node.tensor(0), kept), shape)]
+    x, (old, new) = node.graph.reshape(node.tensor(0), old), broadcast([old, new])
+    shape = [a if equals(b, 1) else b for a, b in zip(old, new, strict=True)]
+    return [relax.op.broadcast_to(assumed(node.graph, x, old), shape)]
+
+
+def _tile(node: Node) -> list[Expr]:
+    pairs = list(zip(node.sizes(1), node.shape(0), strict=True))
+    spaced = node.graph.reshape(node.tensor(0), [n for _, size in pairs for n in (1, size)])
+    repeated = node.graph.emit(relax.op.broadcast_to(spaced, [n for pair in pairs for n in pair]))
+    return [node.graph.reshape(repeated, [simplified(count * size) for count, size in pairs])]
+
+
+def _flatten(node: Node) -> list[Expr]:
+    shape, axis = node.shape(0), node.attributes.get("axis", 1)
+    return [node.graph.reshape(node.tensor(0), [simplified(math.prod(part)) for part in (shape[:axis], shape[axis:])])]
+
+
+def _split(node: Node) -> list[Expr]:
+    shape, count = node.shape(0), len(node.proto.output)
+    axis = node.attributes.get("axis", 0) % len(shape)
+    most = simplified((shape[axis] + count - 1) // count)
+    sizes = node.sizes(1, "split") or [*[most] * (count - 1), simplified(shape[axis] - most * (count - 1))]
+    x = assumed(node.graph, node.tensor(0), [*shape[:axis], sum(sizes)])
+    return [_take_ranges(node.graph, x, {axis: (simplified(sum(sizes[:n])), size, 1)}) for n, size in enumerate(sizes)]
 
 
 def _constant_of_shape(node: Node) -> list[Expr]:
@@ -59,15 +77,20 @@ def _constant_of_shape(node: Node) -> list[Expr]:
 
 def _range(node: Node) -> list[Expr]:
     (start,), (end,), (step,) = map(node.sizes, range(3))
-    return [relax.op.arange(start, end, step, "int64")]
+    count = simplified(tirx.max(-((start - end) // step), 0))
+
+    def counted(first: list[Dim], shape: list[Dim]) -> te.Tensor:
+        return te.compute(shape, lambda i: first[0] + i.astype("int64") * step, "range")
+
+    return [node.graph.builder.emit_te(counted, [start], [count])]
 
 
 def _slice(node: Node) -> list[Expr]:
     shape, starts, ends = node.shape(0), node.sizes(1), node.sizes(2)
     axes, steps = node.sizes(3) or range(len(starts)), node.sizes(4) or [1] * len(starts)
     ranges = {
-        axis % len(shape): _range_of(*bounds, shape[axis])
-        for axis, *bounds in zip(axes, starts, ends, steps, strict=True)
+        axis % len(shape): _range_of(start, end, step, shape[axis])
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     }
     return [_take_ranges(node.graph, node.tensor(0), ranges)]
 
@@ -85,15 +108,12 @@ def _range_of(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int
 
     first, last = simplified(clamped(start)), simplified(clamped(end))
     count = simplified((last - first + step - (1 if step > 0 else -1)) // step)
-    return first, count if _is(simplified(count - size), 0) else simplified(tirx.max(count, 0)), step
+    return first, count if equals(count, size) else simplified(tirx.max(count, 0)), step
 
 
 def _take_ranges(graph: Graph, x: Expr, ranges: dict[int, tuple[Dim, Dim, int]]) -> Expr:
     whole = [ranges.get(axis, (0, size, 1)) for axis, size in enumerate(shape_of(x))]
-    if all(
-        step == 1 and _is(simplified(count - size), 0)
-        for (_, count, step), size in zip(whole, shape_of(x), strict=True)
-    ):
+    if all(step == 1 and equals(count, size) for (_, count, step), size in zip(whole, shape_of(x), strict=True)):
         return x
 
     def sliced(x: te.Tensor, firsts: list[Dim], counts: list[Dim]) -> te.Tensor:
@@ -127,12 +147,12 @@ def _positions(node: Node, sources: tuple[int, ...]) -> np.ndarray:
     """Where each element of the result comes from, counting through the `sources` among the inputs."""
     if node.attributes.get("reduction", b"none") != b"none":
         raise UnsupportedError("with a reduction")
+    if not all(isinstance(size, int) for source in sources for size in node.shape(source)):
+        raise UnknownShapeError("it needs fixed sizes")
     inputs, start = [None, node.constant(1, "indices"), None][: len(node.inputs)], 0
     for source in sources:
-        if not all(isinstance(size, int) for size in node.shape(source)):
-            raise UnknownShapeError("it needs fixed sizes")
         inputs[source] = start + np.arange(math.prod(node.shape(source))).reshape(node.shape(source))
-        start += inputs[source].size
+        start += math.prod(node.shape(source))
     return folding.evaluate(node, inputs, _OPSET)[0]
 
 
@@ -140,11 +160,21 @@ def _flat(node: Node, position: int) -> Expr:
     return node.graph.reshape(node.tensor(position), [math.prod(node.shape(position))])
 
 
+def _is_fixed(node: Node) -> bool:
+    """Whether every position is known while building."""
+    ids, sizes = node.inputs[1], [size for position in range(len(node.inputs)) for size in node.shape(position)]
+    return isinstance(ids, np.ndarray) and ids.dtype != object and all(isinstance(size, int) for size in sizes)
+
+
 def _gather_anywhere(node: Node) -> list[Expr]:
+    if not _is_fixed(node):
+        return indexing.gather_nd(node) if node.proto.op_type == "GatherND" else indexing.gather_elements(node)
     return [relax.op.take(_flat(node, 0), relax.const(_positions(node, (0,)).astype(np.int32)), 0)]
 
 
 def _scatter(node: Node) -> list[Expr]:
+    if node.proto.op_type == "ScatterElements" and not _is_fixed(node):
+        return indexing.scatter_elements(node)
     positions = _positions(node, (0, 2))
     updated = np.nonzero(positions >= positions.size)
     box = [slice(int(axis.min()), int(axis.max()) + 1) for axis in updated if axis.size]
@@ -171,6 +201,7 @@ def _scatter(node: Node) -> list[Expr]:
 CONVERTERS: dict[str, Callable[[Node], list[Expr]]] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
+    "Flatten": _flatten,
     "Gather": _gather,
     "GatherElements": _gather_anywhere,
     "GatherND": _gather_anywhere,
@@ -179,5 +210,7 @@ CONVERTERS: dict[str, Callable[[Node], list[Expr]]] = {
     "ScatterElements": _scatter,
     "ScatterND": _scatter,
     "Slice": _slice,
+    "Split": _split,
     "Squeeze": _squeeze,
+    "Tile": _tile,
 }

@@ -1,6 +1,6 @@
 """One ONNX node, with the values of its inputs."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ from tvm.ir import Expr
 from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
 
 # An array is known while building. One of objects holds sizes that are written in terms of free dimensions.
-Value = np.ndarray | Expr
+Value: TypeAlias = np.ndarray | Expr
 
 
 class UnsupportedError(Exception):
@@ -35,6 +35,15 @@ class Node:
 
     def tensor(self, position: int) -> Any:
         return None if self.given(position) is None else self.tensor_of(self.graph, self.inputs[position])
+
+    def cast(self, position: int, dtype: str) -> Expr:
+        value = self.inputs[position]
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return self.tensor_of(self.graph, value.astype(dtype))
+        return self.graph.emit(relax.op.astype(self.tensor(position), dtype))
+
+    def text(self, attribute: str, default: str) -> str:
+        return str(self.attributes.get(attribute, b"").decode() or default)
 
     def shape(self, position: int) -> list[Dim]:
         value = self.inputs[position]

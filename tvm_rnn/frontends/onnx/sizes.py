@@ -1,0 +1,61 @@
+"""Makes sizes agree. What cannot be proved while building is assumed, and the library checks it on every call."""
+
+from collections.abc import Sequence
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Expr
+
+from tvm_rnn.graph import Dim, Graph, shape_of, simplified, typical
+
+_LONG = 4096  # a length at which no slice is cut short by the end of its axis
+
+
+def equals(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are provably equal."""
+    difference = simplified(a - b)
+    return isinstance(difference, int) and difference == 0
+
+
+def respelled(graph: Graph, x: Expr) -> Expr:
+    """With its sizes in their simplest form. Fusion fails where one kernel has `1 + n` and the next `n + 1`."""
+    pairs = zip(shape := shape_of(x), x.ty.shape.values, strict=True)
+    is_simple = all(tvm_ffi.structural_equal(a, int(b) if isinstance(b, tirx.IntImm) else b) for a, b in pairs)
+    return x if is_simple else graph.reshape(x, shape)
+
+
+def assumed(graph: Graph, x: Expr, shape: Sequence[Dim]) -> Expr:
+    """A reshape checks only the number of elements, so this changes one axis at a time."""
+    found = shape_of(x)
+    for axis, size in enumerate(shape):
+        if not tvm_ffi.structural_equal(found[axis], size := simplified(size)):
+            if isinstance(size, int) and isinstance(found[axis], int):
+                raise ValueError(f"expected the shape {list(shape)}, found {shape_of(x)}")
+            found[axis] = size
+            x = graph.reshape(x, found)
+    return x
+
+
+def at_least(graph: Graph, x: Expr, axis: int, least: Dim) -> Expr:
+    shape = shape_of(x)
+    enough = simplified(tirx.max(shape[axis], least))
+    if isinstance(enough, int) and enough != shape[axis]:
+        raise ValueError(f"expected at least {least} elements along axis {axis}, found {shape[axis]}")
+    return assumed(graph, assumed(graph, x, [*shape[:axis], enough, *shape[axis + 1 :]]), shape)
+
+
+def common(sizes: Sequence[Dim]) -> Dim:
+    """The plainest of several names for one size."""
+    return min(sizes, key=lambda size: (not isinstance(size, int), len(str(size))))
+
+
+def broadcast(shapes: Sequence[Sequence[Dim]]) -> list[list[Dim]]:
+    """The shapes with one name for each axis. Exporters often give a batch or a length several."""
+    results = [list(shape) for shape in shapes]
+    for axis in range(-max(map(len, shapes)), 0):
+        present = [shape for shape in results if len(shape) >= -axis]
+        wide = [shape[axis] for shape in present if typical(shape[axis], _LONG) != 1]
+        for shape in present:
+            if wide:
+                shape[axis] = 1 if typical(shape[axis], _LONG) == 1 else common(wide)
+    return results
