@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tvm_rnn.ops.indices import Checked, StepOrder
-from tvm_rnn.schedules.routine import Kernel, Program, Routine, Signature, larger, select
+from tvm_rnn.schedules.routine import Kernel, Program, Routine, Signature, index, larger, select
 from tvm_rnn.schedules.settings import Settings
 
 
@@ -21,9 +21,10 @@ def schedule_check(checked: Checked, signature: Signature, settings: Settings, p
             high = select(position > 0, limit, 0)
         else:
             low, high = -limit if checked.rule == "wrapped" else 0, limit if checked.rule == "length" else limit - 1
-        with routine.when(tirx.any(value < low, value > high)):
+        is_bad = tirx.EQ(value, index(0)) if checked.rule == "divisor" else tirx.any(value < low, value > high)
+        with routine.when(is_bad):
             fault[0], fault[1] = 1, value
-        accepted[position] = select(value < 0, value + limit, value)
+        accepted[position] = select(checked.rule == "wrapped" and value < 0, value + limit, value)
     return Kernel(routine.finish(), scratch=16)
 
 

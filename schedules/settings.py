@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 Choice = TypeVar("Choice", int, str)
 
@@ -39,11 +39,9 @@ class Choices:
     made: dict[str, int | str] = field(default_factory=dict)
 
     def pick(self, name: str, default: Choice, options: Sequence[Choice]) -> Choice:
-        ordered = list(dict.fromkeys([default, *options]))
-        wanted = self.given.get(name, default)
-        choice = next((option for option in ordered if option == wanted), default)
-        self.space[name], self.made[name] = ordered, choice
-        return choice
+        self.space[name] = list(dict.fromkeys([default, *options]))
+        self.made[name] = self.given[name] if self.given.get(name) in self.space[name] else default
+        return cast(Choice, self.made[name])
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def test_an_integer_divisor_of_zero_is_refused(tmp_path, compiled):
     model = model_of(tmp_path, "int64[2] x, int64[2] n", "a = Div(x, n) \n b = Mod(x, n)")
     net = compiled(model)
     check(net, model, {"x": np.array([-7, 7]), "n": np.array([2, -3])})
-    with pytest.raises(tvm_rnn.Error, match="zero divisor"):
+    with pytest.raises(tvm_rnn.Error, match="expected a divisor that is not zero, found 0"):
         net.run({"x": [1, 1], "n": [1, 0]})
 
 

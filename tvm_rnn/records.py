@@ -77,7 +77,7 @@ def _parse(line: str, path: Path) -> Record | None:
     whole = (
         isinstance(record.workload, dict)
         and isinstance(record.choices, dict)
-        and all(isinstance(choice, int | str) for choice in record.choices.values())
+        and all(type(choice) in (int, str) for choice in record.choices.values())
         and record.origin in ("measured", "estimated")
         and (is_cost(record.cost) or (record.cost is None and not record.final))
         and is_cost(record.default_cost)

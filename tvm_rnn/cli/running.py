@@ -51,13 +51,9 @@ def made_up_inputs(manifest: Mapping[str, Any], shapes: Mapping[str, Any]) -> di
         limit = limit if isinstance(limit, int) else 1
         if rule == "offsets":
             return np.linspace(0, limit, shape[0])
-        return (
-            rng.random(shape)
-            if "float" in dtype
-            else np.full(shape, limit)
-            if rule == "length"
-            else rng.integers(max(limit, 1), size=shape)
-        )
+        if rule in ("length", "divisor"):
+            return np.full(shape, limit or 1)
+        return rng.random(shape) if "float" in dtype else rng.integers(max(limit, 1), size=shape)
 
     needed = [(s["name"], [sizes.get(dim, dim) for dim in s["shape"]], s["dtype"]) for s in specs if not s["optional"]]
     arrays = {name: values(name, shape, dtype).astype(dtype) for name, shape, dtype in needed}

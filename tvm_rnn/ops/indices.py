@@ -12,9 +12,10 @@ class Checked:
     wrapped  each is in [-limit, limit), and negative ones count from the end
     length   each is in [0, limit]
     offsets  they go from 0 to limit and never decrease
+    divisor  none is zero
     """
 
-    rule: Literal["index", "wrapped", "length", "offsets"]
+    rule: Literal["index", "wrapped", "length", "offsets", "divisor"]
 
     @property
     def expectation(self) -> str:
@@ -23,6 +24,7 @@ class Checked:
             "wrapped": "ids of at least -{limit} and below {limit}",
             "length": "lengths from 0 to {limit}",
             "offsets": "offsets that go from 0 to {limit} and never decrease",
+            "divisor": "a divisor that is not zero",
         }[self.rule]
 
 

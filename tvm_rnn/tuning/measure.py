@@ -16,6 +16,7 @@ from tvm_rnn.tuning.tasks import Task
 
 _SAMPLE_SECONDS = 0.002  # short enough that some samples escape every interruption
 _LEAST_PATIENCE = 5.0  # seconds before a candidate counts as hung
+_PATIENCE = 60.0  # and before a board does
 
 
 class BoardLostError(Error):
@@ -38,7 +39,9 @@ class Board:
 
     def session(self) -> RemoteSession:
         try:
-            self._session = self._session or self._opener()
+            if self._session is None:
+                self._session = self._opener()
+                self._session.timeout = _PATIENCE
         except Error as error:
             raise BoardLostError(str(error)) from error
         return self._session
@@ -64,7 +67,6 @@ class Board:
         """The costs of both. A candidate that crashes, hangs or is wrong has none."""
         self.default_cost(task, default)
         known, session = self._defaults[task], self.session()
-        patience = session.timeout
         try:
             call = self._bind(task, candidate)
             session.timeout = _LEAST_PATIENCE + (30 if self._core else 50 * known.cost)
@@ -79,7 +81,7 @@ class Board:
             return None, known.cost
         finally:
             if self._session:
-                session.timeout = patience
+                session.timeout = _PATIENCE
         default_seconds = statistics.median(b for _, b in pairs)
         return statistics.median(a / b for a, b in pairs) * default_seconds, default_seconds
 

@@ -6,8 +6,9 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from tvm_rnn.tuning.tasks import Choices, Task, tasks_of
 
 _FINALISTS = 3  # the best trial of many was also a lucky one, so its rivals are timed again too
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 3, 15
+_BAR = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
 
 
 def tune(
@@ -61,9 +63,8 @@ def tune(
         raise Error("the model has nothing to tune: no recurrent, dense, convolution or embedding layer")
     with devices.boards(device, cluster) as openers, tempfile.TemporaryDirectory(prefix="tvm_rnn_") as libraries:
         boards = [Board(opener, options.target.core if estimated else None) for opener in openers]
-        return _Run(options, folder, Path(libraries), "estimated" if estimated else "measured", deadline).run(
-            tasks, boards
-        )
+        run = _Run(options, folder, Path(libraries), "estimated" if estimated else "measured", deadline)
+        return run.run(tasks, boards)
 
 
 @dataclass
@@ -93,40 +94,35 @@ class _Run:
         self._trials, self._stopped = 0, False
 
     def run(self, tasks: list[Task], boards: list[Board]) -> list[dict[str, Any]]:
-        start, budget = time.monotonic(), self._deadline - time.monotonic()
-        layout = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
-        with tqdm(
-            total=max(budget, 1e-3), bar_format=layout, mininterval=0.5 if sys.stderr.isatty() else 5, miniters=0
-        ) as bar:
-            if self._origin == "measured" and boards[0].session().emulated:
-                warnings.warn("the device is emulated, so its times say nothing about real hardware", stacklevel=3)
-            for task in tasks:
-                if not self._kernels or time.monotonic() < start + budget / 2:
-                    self._kernels.append(self._on_any(boards, lambda board, task=task: self._begin(task, board)))
-            workers = [threading.Thread(target=self._work, args=(board,), daemon=True) for board in boards]
-            try:
-                for worker in workers:
-                    worker.start()
-                for worker in workers:
-                    while worker.is_alive():
-                        worker.join(0.25)
-                        bar.set_description_str(self._status(), refresh=False)
-                        bar.update(min(time.monotonic() - start, bar.total) - bar.n)
-            finally:
-                self._stopped = True
-                with self._lock:  # lets a compilation finish, as its folder is about to go
-                    pass
-            if self._failures:
-                raise self._failures[0]
-            results = [
-                self._on_any(boards, lambda board, k=kernel: self._conclude(k, board)) for kernel in self._kernels
-            ]
+        if self._origin == "measured" and boards[0].session().emulated:
+            warnings.warn("the device is emulated, so its times say nothing about real hardware", stacklevel=3)
+        budget, interval = max(self._deadline - time.monotonic(), 1e-3), 0.5 if sys.stderr.isatty() else 5
+        with tqdm(total=budget, bar_format=_BAR, mininterval=interval, miniters=0) as bar:
+            for task in tasks:  # the lightest are left out if they would eat half of the budget
+                if not self._kernels or time.monotonic() < self._deadline - budget / 2:
+                    self._kernels.append(self._on_any(boards, partial(self._begin, task)))
+            self._search(boards, bar)
+            results = [self._on_any(boards, partial(self._conclude, kernel)) for kernel in self._kernels]
             bar.update(bar.total - bar.n)
-        for board in boards:
-            board.close()
         return results
 
-    def _on_any(self, boards: list[Board], job: Any) -> Any:
+    def _search(self, boards: list[Board], bar: tqdm) -> None:
+        workers = [threading.Thread(target=self._work, args=(board,), daemon=True) for board in boards]
+        try:
+            for worker in workers:
+                worker.start()
+            for worker in workers:
+                while worker.is_alive():
+                    worker.join(0.25)
+                    bar.set_description_str(self._status(), refresh=False)
+                    bar.update(bar.total - max(self._deadline - time.monotonic(), 0) - bar.n)
+        finally:
+            with self._lock:  # lets a compilation finish, as its folder is about to go
+                self._stopped = True
+        if self._failures:
+            raise self._failures[0]
+
+    def _on_any(self, boards: list[Board], job: Callable[[Board], Any]) -> Any:
         """Does a job on the first board that lasts through it."""
         for board in [*sorted(boards, key=lambda board: not board.is_connected), boards[0]]:
             try:
@@ -140,16 +136,13 @@ class _Run:
     def _status(self) -> str:
         before = sum(kernel.cost * kernel.task.repeats for kernel in self._kernels)
         after = sum(k.cost * k.task.repeats * min(1, *(trial.ratio for trial in k.trials)) for k in self._kernels)
-        return (
-            f"{self._trials} trials, best {cost_text(after, self._origin)} ({before / after:.2f}x the default's speed)"
-        )
+        return f"{self._trials} trials, best {cost_text(after, self._origin)} (speed-up {before / after:.2f}x)"
 
     def _begin(self, task: Task, board: Board) -> _Kernel:
         task.prepare()
         library = task.compile({}, next(self._paths))
-        kernel = _Kernel(
-            task, Search(task.space, self._options.target.llvm), library, board.default_cost(task, library)
-        )
+        search = Search(task.space, self._options.target.llvm)
+        kernel = _Kernel(task, search, library, board.default_cost(task, library))
         for record in self._earlier:
             if record.workload == task.workload and kernel.search.covers(record.choices):
                 kernel.search.tell(record.choices, record.ratio)
@@ -187,7 +180,7 @@ class _Run:
             if (choices := kernel.search.propose()) is None:
                 kernel.exhausted = True
                 return True
-            library = kernel.task.compile(choices, next(self._paths))
+            library, self._trials = kernel.task.compile(choices, next(self._paths)), self._trials + 1
         try:
             cost, default = board.compare(kernel.task, kernel.library, library, _TRIAL_ROUNDS)
         except BoardLostError:
@@ -196,7 +189,7 @@ class _Run:
             return True  # even the default failed, so the board went away and the candidate is not to blame
         with self._lock:
             self._log(kernel, choices, cost, default)
-            self._trials, kernel.spent = self._trials + 1, kernel.spent + time.monotonic() - started
+            kernel.spent += time.monotonic() - started
             if choices in kernel.finalists():
                 kernel.libraries[str(choices)] = library
             else:

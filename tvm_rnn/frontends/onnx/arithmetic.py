@@ -64,9 +64,7 @@ def _nonzero(node: Node, divisor: Expr, dtype: str) -> Expr:
         if not known.all():
             raise ValueError("it divides by zero")
         return divisor
-    is_zero = relax.op.equal(divisor, relax.const(0, dtype))
-    zeros = node.graph.checked(f"the test for a zero divisor in {node.label}", "index", is_zero, 1)
-    return node.graph.emit(divisor + relax.op.astype(zeros, dtype))
+    return node.graph.emit(relax.op.astype(node.graph.checked(node.proto.input[1], "divisor", divisor, 0), dtype))
 
 
 def cumulative_sum(node: Node) -> list[Expr]:
