@@ -1,5 +1,6 @@
 """The one matrix product: packs constant weights into panels, and walks them with register tiles."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -98,7 +99,8 @@ class Product:
             quantize = _quantize_function(self.settings.machine, self.depth // self.block, self.block)
             with routine.loop(rows) as row:
                 target = quantized + row * self.quantized_words
-                routine.call("quantize", quantize, x + row * x_stride, *(target + start for start in self._parts))
+                source = x + row * x_stride
+                routine.call("quantize", quantize, source, source, *(target + start for start in self._parts))
             x, x_stride = quantized, self.quantized_words
         walk = self._walk(routine.program, x_stride)
         threaded = self.tasks > 1 and tirx.all(threads > 1, rows * self.width * self.depth >= WORTH_A_THREAD)
@@ -142,9 +144,16 @@ class Product:
 
 @cache
 def _quantize_function(machine: Machine, blocks: int, block: int) -> tirx.PrimFunc:
-    x = te.placeholder((blocks, block), name="x")
-    schedule = schedule_of([x, *linear.quantize(x, machine.bounded_together, machine.weight_offset)])
+    x, together = te.placeholder((blocks, block), name="x"), machine.bounded_together
+    groups = te.placeholder((blocks, block // together), f"int{32 * together}", "groups")
+    schedule = schedule_of([x, groups, *linear.quantize(x, groups, machine.weight_offset)])
     schedule.vectorize(schedule.get_loops("values")[-1])
-    for reduction in ("peak", "correction") if machine.weight_offset else ("peak",):
-        schedule.decompose_reduction(reduction, schedule.get_loops(reduction)[-1])  # LLVM vectorises what remains
+    for name, extent in (
+        {"peak": block // together} | ({"correction": block} if machine.weight_offset else {})
+    ).items():
+        lanes = math.gcd(extent, machine.lanes)
+        partial = schedule.rfactor(schedule.split(schedule.get_loops(name)[-1], [None, lanes])[1], factor_axis=-1)
+        _, rounds, lane = schedule.get_loops(partial)
+        schedule.vectorize(lane)
+        schedule.unroll(rounds)
     return lower(schedule.mod["main"], machine)

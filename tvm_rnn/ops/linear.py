@@ -70,16 +70,18 @@ def add_bias(sums: te.Tensor, bias: te.Tensor) -> te.Tensor:
     return te.compute(sums.shape, lambda r, p, j: sums[r, p, j] + bias[p, j], "y")
 
 
-def quantize(x: te.Tensor, together: int, weight_offset: int) -> tuple[te.Tensor, ...]:
+def quantize(x: te.Tensor, groups: te.Tensor, weight_offset: int) -> tuple[te.Tensor, ...]:
     """x [blocks, size] as int8 values, then each block's scale, and its correction for the weights' offset.
 
-    The scale brings the magnitudes of each `together` neighbours to a sum of at most 127, before rounding.
+    `groups` is x again, as integers that each hold one or two neighbours. The scale brings the magnitudes in each
+    group to a sum of at most 127, before rounding.
     """
     blocks, size = x.shape
-    group, k = te.reduce_axis((0, size // together), "group"), te.reduce_axis((0, size), "k")
+    group, k = te.reduce_axis((0, groups.shape[1]), "group"), te.reduce_axis((0, size), "k")
 
     def peak_of(b: Expr) -> Expr:
-        first, *others = (tirx.abs(x[b, group * together + i]) for i in range(together))
+        members = (groups[b, group] >> shift for shift in range(0, 8 * np.dtype(str(groups.dtype)).itemsize, 32))
+        first, *others = (tirx.abs(tirx.reinterpret("float32", member.astype("int32"))) for member in members)
         # As integers, magnitudes keep their order and NaN is the largest, so a NaN reaches the scale.
         return te.max(tirx.reinterpret("int32", sum(others, first)), group)
 
