@@ -73,7 +73,8 @@ def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> 
     if not any(records.best(own, workload) for workload in workloads):
         # The default folder may be for other things, so it is mentioned only if this model was tuned for this core.
         differences = records.near_miss(own, workloads)
-        if log is not None or (differences and "core" not in differences):
+        tuned_here = differences and "core" not in differences and folder.resolve() != records.SHIPPED_FOLDER.resolve()
+        if log is not None or tuned_here:
             reasons = "".join(f"; its {key} is {found}, not {wanted}" for key, (found, wanted) in differences.items())
             warnings.warn(f"the log {folder} has no record that matches this model{reasons}", stacklevel=3)
     return prepared
