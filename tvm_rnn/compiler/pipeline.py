@@ -51,9 +51,7 @@ def _destination(path: str | PathLike[str]) -> Path:
     header = library.with_suffix(".h")
     with suppress(OSError):
         if (text := header.read_bytes()) and b"compiled by tvm_rnn" not in text:
-            raise Error(
-                f"{header} was not written by tvm_rnn, so it is left alone: choose another name for the library"
-            )
+            raise Error(f"{header} was not written by tvm_rnn, so it is left alone: choose another name")
     return library
 
 
@@ -112,10 +110,8 @@ def explained(model: Model, options: Options) -> Iterator[None]:
     except Exception as error:
         if environ.get("TVM_BACKTRACE") == "1":
             raise
-        lines = str(error).strip().splitlines()
-        reason = (
-            "a shape depends on values" if isinstance(error, UnknownShapeError) else lines[0] if lines else repr(error)
-        )
+        silent = "a shape depends on values" if isinstance(error, UnknownShapeError) else repr(error)
+        reason = str(error).strip().partition("\n")[0] or silent
         raise Error(f"cannot compile the model: {reason}{_shapes_hint(model, options)}") from error
 
 
@@ -126,6 +122,5 @@ def _shapes_hint(model: Model, options: Options) -> str:
         if name not in options.shapes and any(isinstance(dim, str) for dim in shape)
     }
     flags = " ".join(f"--shapes {name}={','.join(map(str, shape))}" for name, shape in free.items())
-    return (
-        f". Its free dimensions may have to be fixed: pass your sizes as in shapes={free}, or {flags}" if free else ""
-    )
+    hint = f". Its free dimensions may have to be fixed: pass your sizes as in shapes={free}, or {flags}"
+    return hint if free else ""
