@@ -37,7 +37,9 @@ cycles: tools
 tuning-logs: tools
 	$(BIN)/python -m benchmarks.shipped_logs
 
+# The tests start an sshd of their own on loopback. A newly installed one must not also serve the network.
 tools: $(VENV)/dev.installed
+	@[ -e /usr/sbin/sshd ] || { $(SUDO) mkdir -p /etc/ssh && $(SUDO) touch /etc/ssh/sshd_not_to_be_run; }
 	@$(call install,$(TESTING))
 	@ls /usr/bin/llvm-mca* >/dev/null 2>&1 || { $(call install,llvm-22); } || { $(call install,llvm); }
 
