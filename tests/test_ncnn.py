@@ -202,7 +202,7 @@ def mutated(chance, text, data):
 
 
 def test_fuzzed_files_give_a_graph_or_an_error(tmp_path):
-    chance, refused, runs = random.Random(0), 0, int(os.environ.get("TVM_RNN_FUZZ_RUNS", 600))
+    chance, refused, runs = random.Random(0), 0, int(os.environ.get("TVM_RNN_FUZZ_CASES", 600))
     for _ in range(runs):
         folder = chance.choice(FOLDERS)
         text, data = mutated(chance, (folder / "model.param").read_text(), (folder / "model.bin").read_bytes())

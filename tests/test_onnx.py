@@ -148,7 +148,7 @@ def test_ordinary_layers(tmp_path, device, compiled):
     check(compiled(model, device), model, random_inputs(model, N=3))
 
 
-def test_arithmetic_on_free_dimensions(tmp_path, compiled):
+def test_arithmetic_on_free_dimensions(tmp_path, device, compiled):
     text = """(float[T, N, 6] x) => (float[] a, float[] b, float[] c, float[] d, float[] e) {
         shape = Shape(x)
         t = Gather(shape, zero)
@@ -166,21 +166,21 @@ def test_arithmetic_on_free_dimensions(tmp_path, compiled):
     model = read(
         tmp_path, text, zero=0, two=2, last=-1, zeros=[0], rest=[-1, 3], starts=[-2], ends=[-(2**63)], steps=[-2]
     )
-    net = compiled(model)
+    net = compiled(model, device)
     for steps, batch in (2, 1), (7, 3):
         check(net, model, random_inputs(model, T=steps, N=batch))
     with pytest.raises(tvm_rnn.Error):
         net.run(random_inputs(model, T=0, N=1))
 
 
-def test_constant_scatters_and_gathers(tmp_path, compiled):
+def test_constant_scatters_and_gathers(tmp_path, device, compiled):
     text = """(float[4, 3] x, float[2, 3] u) => (float[] a, float[] b, float[] c) {
         a = ScatterND(x, neighbours, u)
         b = ScatterND(x, apart, u)
         c = GatherElements<axis = 0>(x, picks)
     }"""
     model = read(tmp_path, text, neighbours=[[1], [2]], apart=[[3], [0]], picks=[[3, -1, 0]])
-    check(compiled(model), model, random_inputs(model))
+    check(compiled(model, device), model, random_inputs(model))
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

@@ -19,7 +19,7 @@ def check(net, model, inputs):
     assert_close(net.run(inputs), model.reference()[1](inputs), 1e-5, rtol=1e-5)
 
 
-def test_windows(tmp_path, compiled):
+def test_windows(tmp_path, device, compiled):
     body = """
         a = Conv<auto_pad = "SAME_LOWER", strides = [2]>(x, W)
         b = Pad<mode = "edge">(a, grow)
@@ -40,7 +40,7 @@ def test_windows(tmp_path, compiled):
     constants = {"grow": [0, 0, 3, 0, 0, 1], "crop": [0, 0, -1, 0, 0], "scales": np.float32([1, 1, 1.5])}
     inputs = "float[N, 2, L] x, float[1, 2, 4] fixed, float[N, 2, 1] cache"
     model = model_of(tmp_path, inputs, body, W=(2, 2, 3), **constants)
-    net = compiled(model)
+    net = compiled(model, device)
     for length in 4, 9:
         check(net, model, random_inputs(model, N=2, L=length))
     with pytest.raises(tvm_rnn.Error, match="do not suit"):
@@ -97,9 +97,9 @@ def test_weights_fix_a_free_number_of_channels(node, tmp_path, compiled):
         net.run(random_inputs(model, N=2, C=2))
 
 
-def test_an_integer_divisor_of_zero_is_refused(tmp_path, compiled):
+def test_an_integer_divisor_of_zero_is_refused(tmp_path, device, compiled):
     model = model_of(tmp_path, "int64[2] x, int64[2] n", "a = Div(x, n) \n b = Mod(x, n)")
-    net = compiled(model)
+    net = compiled(model, device)
     check(net, model, {"x": np.array([-7, 7]), "n": np.array([2, -3])})
     with pytest.raises(tvm_rnn.Error, match="expected a divisor that is not zero, found 0"):
         net.run({"x": [1, 1], "n": [1, 0]})

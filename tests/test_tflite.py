@@ -155,7 +155,7 @@ def test_damaged_files(tmp_path):
 
 def test_fuzzed_files_give_a_graph_or_an_error(tmp_path):
     original = (path := classifier(tmp_path)).read_bytes()
-    chance, refused, runs = random.Random(0), 0, int(os.environ.get("TVM_RNN_FUZZ_RUNS", 150))
+    chance, refused, runs = random.Random(0), 0, int(os.environ.get("TVM_RNN_FUZZ_CASES", 150))
     for _ in range(runs):
         data = bytearray(original)
         for _ in range(chance.randint(1, 3)):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tvm_rnn.errors import mismatch, one_of
+from tvm_rnn.errors import mismatch, one_of, shape_text
 
 
 def weights(name: str, value: Any, shape: Sequence[int | str]) -> np.ndarray:
     """A float32 copy. In `shape`, a string describes a dimension that may have any size but zero."""
-    expected = f"[{', '.join(map(str, shape))}]"
+    expected = shape_text(shape)
     try:
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError):

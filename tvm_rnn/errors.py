@@ -17,6 +17,10 @@ def one_of(names: Iterable[object]) -> str:
     return "one of " + ", ".join(map(str, names))
 
 
+def shape_text(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
 def optional_module(name: str, extra: str) -> Any:
     """Imports a module that only one of the package's extras installs."""
     try:

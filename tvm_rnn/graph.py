@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.ir import Call, Expr
 
-from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 from tvm_rnn.ops.indices import Checked, StepOrder
 from tvm_rnn.ops.linear import Dense, Embedding
 from tvm_rnn.ops.recurrent import Recurrent
@@ -61,6 +61,17 @@ class Site:
 def simplified(dim: Dim) -> Dim:
     dim = dim if isinstance(dim, int) else tvm.sym.Analyzer().simplify(dim)
     return int(dim) if isinstance(dim, tirx.IntImm) else dim
+
+
+def equals(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are provably equal."""
+    difference = simplified(a - b)
+    return isinstance(difference, int) and difference == 0
+
+
+def wide(size: Dim) -> Expr:
+    """A size as an int64 expression."""
+    return tirx.const(size, "int64") if isinstance(size, int) else size
 
 
 def typical(size: Dim, dim: int = 16) -> int:
@@ -117,7 +128,7 @@ class Graph:
             if len(fixed) != len(expected) or any(
                 isinstance(e, int) and e != f for e, f in zip(expected, fixed, strict=True)
             ):
-                raise mismatch(f"the shape of {name!r} in shapes", f"[{', '.join(map(str, expected))}]", list(fixed))
+                raise mismatch(f"the shape of {name!r} in shapes", shape_text(expected), list(fixed))
             self.dims.update((dim, size) for dim, size in zip(expected, fixed, strict=True) if isinstance(dim, str))
         for dim in (dim for shape in declared.values() for dim in shape if isinstance(dim, str)):
             self.dims.setdefault(dim, tirx.Var(dim, "int64"))
@@ -156,6 +167,12 @@ class Graph:
     def reshape(self, tensor: Expr, shape: Sequence[Dim]) -> Expr:
         """Free of cost. Where the two sizes are not provably equal, the library checks them on every call."""
         return self.emit(relax.op.reshape(tensor, list(shape)))
+
+    def respelled(self, x: Expr) -> Expr:
+        """With its sizes in their simplest form. Fusion fails where one kernel has `1 + n` and the next `n + 1`."""
+        pairs = zip(shape := shape_of(x), x.ty.shape.values, strict=True)
+        is_simple = all(tvm_ffi.structural_equal(a, int(b) if isinstance(b, tirx.IntImm) else b) for a, b in pairs)
+        return x if is_simple else self.reshape(x, shape)
 
     def dense(self, name: str, dense: Dense, x: Expr) -> Expr:
         x = self.builder.normalize(x)

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from tvm_rnn.cli.report import Report, table
+from tvm_rnn.errors import shape_text
 from tvm_rnn.files import MODEL_SUFFIXES
 from tvm_rnn.runtime import library
-from tvm_rnn.runtime.inputs import shape_text
 
 
 def inspect(file: str, **options: Any) -> Report:

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 from tvm.ir import Call, Expr
 
-from tvm_rnn.graph import Dim, Graph, shape_of
+from tvm_rnn.graph import Dim, Graph, equals, shape_of
 from tvm_rnn.ops import convolution as ops
 from tvm_rnn.ops.linear import Dense
 
@@ -44,24 +44,19 @@ def convolution(graph: Graph, name: str, call: Call, weight: np.ndarray, bias: n
             weight, windows[axis] = _without_idle_taps(weight, axis, windows[axis], size)
         matrix = _block_diagonal(weight, groups).reshape(-1, outputs)
         rows = [sizes["N"], *(window.outputs for window in windows)]
-        if any(window[:2] != (1, 1) or window.padding for window in windows) or not _same(rows, shape_of(x)[:-1]):
+        is_pointwise = all(window[:2] == (1, 1) and not window.padding for window in windows)
+        if not (is_pointwise and all(map(equals, rows, shape_of(x)))):
             x = graph.builder.emit_te(lambda x: ops.patches(x, windows), x)
         y = graph.dense(name, Dense(matrix.T, bias), graph.reshape(x, [*rows, len(matrix)]))
     return _rearrange(graph, y, f"N{space}C", str(attrs.out_layout))
 
 
-def _same(a: list[Dim], b: list[Dim]) -> bool:
-    return list(map(str, a)) == list(map(str, b))
-
-
 def _rearrange(graph: Graph, x: Expr, found: str, wanted: str) -> Expr:
     order, shape = [found.index(axis) for axis in wanted], shape_of(x)
-    moved = [axis for axis in order if not _same([shape[axis]], [1])]
+    moved = [axis for axis in order if not equals(shape[axis], 1)]
     if moved == sorted(moved):
         return graph.reshape(x, [shape[axis] for axis in order])
-    if not _same([int(n) if isinstance(n, tirx.IntImm) else n for n in x.ty.shape.values], shape):
-        x = graph.reshape(x, shape)  # fusion fails unless both kernels spell a free size alike
-    return graph.emit(relax.op.permute_dims(x, order))
+    return graph.emit(relax.op.permute_dims(graph.respelled(x), order))
 
 
 def _block_diagonal(weight: np.ndarray, groups: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 
 Spec = Mapping[str, Any]
 
@@ -80,7 +80,3 @@ def all_sizes(manifest: Spec, shapes: Mapping[str, tuple[int, ...]]) -> dict[str
                 f"the size of {dim!r} is unknown: pass the input {owner!r}, or fix it with `shapes` when building"
             )
     return {dim: sizes[dim] for dim in manifest["dims"]}
-
-
-def shape_text(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 from tvm_rnn.runtime import inputs as checks
 from tvm_rnn.runtime.call import RESUME, START, Call, Calls, Held, Loaded
 
@@ -144,7 +144,7 @@ class CarryingStream(Stream):
             if clash or a["dtype"] != b["dtype"] or len(a["shape"]) != len(b["shape"]):
                 raise mismatch(
                     f"the output {source!r} carried to {target!r}",
-                    *(f"{s['dtype']} {checks.shape_text(s['shape'])}" for s in (b, a)),
+                    *(f"{s['dtype']} {shape_text(s['shape'])}" for s in (b, a)),
                 )
         self._carry = dict(carry)
         super().__init__(loaded, net, [inputs[name] for name in carry.values()], list(carry.values()))

@@ -18,7 +18,8 @@ from tvm import s_tir, te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
-Choices = dict[str, int | str]
+from tvm_rnn.tuning.tasks import Choices
+
 Space = Mapping[str, Sequence[int | str]]
 
 _BATCH = 4  # candidates per round of evolution

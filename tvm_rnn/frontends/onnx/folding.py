@@ -15,7 +15,7 @@ from tvm import tirx
 
 from tvm_rnn import limits
 from tvm_rnn.frontends.onnx.node import Node
-from tvm_rnn.graph import Dim, simplified
+from tvm_rnn.graph import Dim, simplified, wide
 
 
 def _is_equal(a: Dim, b: Dim) -> Any:
@@ -34,12 +34,8 @@ def _choose(condition: Any, yes: Dim, no: Dim) -> Dim:
     return (
         (yes if condition else no)
         if isinstance(condition, bool | int)
-        else tirx.Select(condition, *map(_expression, (yes, no)))
+        else tirx.Select(condition, *map(wide, (yes, no)))
     )
-
-
-def _expression(size: Dim) -> tirx.Expr:
-    return tirx.const(size, "int64") if isinstance(size, int) else size
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -47,10 +43,10 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Neg": operator.neg,
-    "Div": lambda a, b: tirx.truncdiv(_expression(a), _expression(b)),
+    "Div": lambda a, b: tirx.truncdiv(wide(a), wide(b)),
     "Mod": operator.mod,
-    "Min": lambda a, b: tirx.min(_expression(a), _expression(b)),
-    "Max": lambda a, b: tirx.max(_expression(a), _expression(b)),
+    "Min": lambda a, b: tirx.min(wide(a), wide(b)),
+    "Max": lambda a, b: tirx.max(wide(a), wide(b)),
     "Equal": _is_equal,
     "Where": _choose,
 }

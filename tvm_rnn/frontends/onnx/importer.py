@@ -13,7 +13,6 @@ from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import refuse_unsupported
 from tvm_rnn.frontends.onnx import arithmetic, folding, indexing, movement, recurrent, resize, windows
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError, Value
-from tvm_rnn.frontends.onnx.sizes import respelled
 from tvm_rnn.graph import Graph, UnknownShapeError, constant_value, used_variables
 
 _OURS = {
@@ -160,4 +159,4 @@ class Importer:
         variable = result if isinstance(result, relax.Var) else self._graph.emit(result)
         for part in (variable, *used_variables(result)):
             self._graph.labels.setdefault(part, label)
-        return respelled(self._graph, variable)
+        return self._graph.respelled(variable)

@@ -11,19 +11,6 @@ from tvm_rnn.graph import Dim, Graph, shape_of, simplified, typical
 _LONG = 4096  # a length at which no slice is cut short by the end of its axis
 
 
-def equals(a: Dim, b: Dim) -> bool:
-    """Whether two sizes are provably equal."""
-    difference = simplified(a - b)
-    return isinstance(difference, int) and difference == 0
-
-
-def respelled(graph: Graph, x: Expr) -> Expr:
-    """With its sizes in their simplest form. Fusion fails where one kernel has `1 + n` and the next `n + 1`."""
-    pairs = zip(shape := shape_of(x), x.ty.shape.values, strict=True)
-    is_simple = all(tvm_ffi.structural_equal(a, int(b) if isinstance(b, tirx.IntImm) else b) for a, b in pairs)
-    return x if is_simple else graph.reshape(x, shape)
-
-
 def assumed(graph: Graph, x: Expr, shape: Sequence[Dim]) -> Expr:
     """A reshape checks only the number of elements, so this changes one axis at a time."""
     found = shape_of(x)

@@ -8,8 +8,8 @@ from tvm import relax, te, tirx
 from tvm.ir import Expr
 
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
-from tvm_rnn.frontends.onnx.sizes import assumed, at_least, equals
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
+from tvm_rnn.frontends.onnx.sizes import assumed, at_least
+from tvm_rnn.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
 
 Pads = Sequence[tuple[Dim, Dim]]  # before and after, for each axis
 

@@ -16,7 +16,7 @@ from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.torch import operators, recurrent, sizes
 from tvm_rnn.frontends.torch.operators import constants, operator_name
-from tvm_rnn.graph import Dim, Graph, constant_value, shape_of, simplified
+from tvm_rnn.graph import Dim, Graph, constant_value, shape_of, simplified, wide
 from tvm_rnn.ops.linear import Dense, Embedding
 
 
@@ -142,8 +142,8 @@ class Importer(ExportedProgramImporter):
         axis, shape = axis % x.ty.ndim, shape_of(x)
         if step == 1 and isinstance(rest := simplified(shape[axis] - length), int) and not rest:
             return x
-        end = sizes.wide(start) + (sizes.wide(length) - 1) * step + 1
-        excess = simplified(tirx.max(tirx.max(end - shape[axis], -sizes.wide(start)), sizes.wide(0)))
+        end = wide(start) + (wide(length) - 1) * step + 1
+        excess = simplified(tirx.max(tirx.max(end - shape[axis], -wide(start)), wide(0)))
         if isinstance(excess, int) and excess:
             raise mismatch("an index", f"a position on an axis of size {shape[axis]}", start)
         x = self._viewed(self._viewed(x, [*shape[:axis], shape[axis] + excess, *shape[axis + 1 :]]), shape)
@@ -162,8 +162,8 @@ class Importer(ExportedProgramImporter):
 
     def _sliced(self, node: Node) -> Expr:
         x, axis, _, _, step = self._arguments(node)
-        size = sizes.wide(shape_of(x)[axis])
-        start = simplified(tirx.min(tirx.max(sizes.wide(self._position(node, size)), sizes.wide(0)), size))
+        size = wide(shape_of(x)[axis])
+        start = simplified(tirx.min(tirx.max(wide(self._position(node, size)), wide(0)), size))
         return self._window(x, axis, start, self._shape(node)[axis], step)
 
     def _selected(self, node: Node) -> Expr:

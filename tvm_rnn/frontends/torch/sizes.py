@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.torch.recurrent import OPERATOR
-from tvm_rnn.graph import Dim, UnknownShapeError, simplified
+from tvm_rnn.graph import Dim, UnknownShapeError, simplified, wide
 
 Symbols = Mapping[Any, Dim]
 
@@ -55,10 +55,6 @@ def dim(size: Any, symbols: Symbols) -> Dim:
     if kind not in _ARITHMETIC:
         raise UnknownShapeError
     return simplified(reduce(_ARITHMETIC[kind], map(wide, parts)))
-
-
-def wide(size: Dim) -> Any:
-    return tirx.const(size, "int64") if isinstance(size, int) else size
 
 
 def _file(guard: Any) -> str:
