@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tvm_rnn import devices, estimator, toolchain
+from tvm_rnn import devices, estimator
+from tvm_rnn.target import toolchain
 
 A53, A55, A72, A76 = (f"cortex-a{number}" for number in (53, 55, 72, 76))
 KB, MB = 1 << 10, 1 << 20

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from benchmarks.runners import Runner
 from benchmarks.suite import Row
-from tvm_rnn import targets, toolchain
+from tvm_rnn.target import targets
+from tvm_rnn.target import toolchain
 from tvm_rnn.runtime.local import LocalSession
 
 _SUMS, _COUNT, _PASSES = 12, 20_000, 8
@@ -16,7 +17,7 @@ class Limits:
     def __init__(self, folder: Path) -> None:
         machine = targets.resolve("host").machine
         self._block = _SUMS * machine.lanes
-        register = "w" if machine.neon else "v"
+        register = "w" if machine.is_aarch64 else "v"
         flags = (
             "-O2",
             "-shared",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tvm_rnn
 from benchmarks.suite import SUITE, TRACED
-from tvm_rnn import records
+from tvm_rnn.compiler import records
 
 CORES = "cortex-a53", "cortex-a55", "cortex-a76"
 FOLDER = Path(__file__).parents[1] / "tuning_logs"

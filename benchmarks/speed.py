@@ -16,7 +16,8 @@ from benchmarks.limits import Limits
 from benchmarks.suite import MODELS, SUITE, Row, model_feeds, other_sizes
 from benchmarks.timing import fastest_modes, interleaved, print_table, summary
 from benchmarks.variants import RIVALS, VARIANTS, checked_calls, reference
-from tvm_rnn import layers, targets
+from tvm_rnn import layers
+from tvm_rnn.target import targets
 
 PEERS = *RIVALS["fp32"], "tract", "LiteRT", "PyTorch"
 

@@ -14,7 +14,7 @@ from tvm_rnn.schedules.lowering import lower, schedule_of
 from tvm_rnn.schedules.plan import Plan
 from tvm_rnn.schedules.precision import pad
 from tvm_rnn.schedules.product import Product, lanes_for
-from tvm_rnn.schedules.routine import Index, Layout, Pointer, Routine, largest_divisor, round_up
+from tvm_rnn.schedules.routine import Index, Arena, Pointer, Routine, largest_divisor, round_up
 from tvm_rnn.schedules.settings import Machine, Settings
 
 FLOAT = 4  # bytes
@@ -32,12 +32,12 @@ class _Update(NamedTuple):
 class CellCode:
     """One direction's packed weights, functions and scratch."""
 
-    def __init__(self, cell: Cell, settings: Settings, plan: Plan, scratch: Layout, outputs: Collection[str]) -> None:
+    def __init__(self, cell: Cell, settings: Settings, plan: Plan, scratch: Arena, outputs: Collection[str]) -> None:
         self.cell, self.settings, self.plan, self.scratch = cell, settings, plan, scratch
-        slots, chunk, constants = plan.slots, plan.chunk, Layout()
+        slots, chunk, constants = plan.slots, plan.chunk, Arena()
         self.constants = constants
         self.gate_width = round_up(cell.units, lanes_for(cell.units, settings.machine))
-        self._abreast = settings.choices.pick("abreast", 4 if settings.machine.neon else 2, (1, 2, 3, 4, 6))
+        self._abreast = settings.choices.pick("abreast", 4 if settings.machine.is_aarch64 else 2, (1, 2, 3, 4, 6))
         self.widths: dict[str, int] = {}
         self.padded: dict[str, int] = {}
 

@@ -1,24 +1,24 @@
 """Schedules a dense layer over any number of rows."""
 
-from tvm_rnn.ops.linear import Dense
+from tvm_rnn.ops.linear import Linear
 from tvm_rnn.schedules.product import Product
-from tvm_rnn.schedules.routine import Kernel, Layout, Program, Routine, Signature, ceil_div, smaller
+from tvm_rnn.schedules.routine import Kernel, Arena, Functions, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
 
 CHUNK_BYTES = 256 * 1024  # a chunk's rows pass once per panel, so they should stay in the second cache
 
 
-def schedule(dense: Dense, signature: Signature, settings: Settings, program: Program) -> Kernel:
+def schedule(dense: Linear, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     (rows,) = signature.integers
     outputs, inputs = dense.weight.shape
     chunk = min(max(CHUNK_BYTES // (4 * (inputs + outputs)) // 24 * 24, 24), 192)
     known_rows = rows if isinstance(rows, int) and 0 < rows <= chunk else None
     chunk = known_rows or chunk
-    constants, scratch = Layout(), Layout()
+    constants, scratch = Arena(), Arena()
     name = "single_input" if known_rows == 1 else "input"
     product = Product(name, dense, settings, constants, known_rows, chunk)
 
-    routine = Routine(program)
+    routine = Routine(functions)
     x, y, weights, memory = routine.pointer(), routine.pointer(), routine.pointer("uint8"), routine.pointer()
     rows, (threads, _) = routine.integer(rows), routine.context()
     # The caller's rows serve as they are, unless the product wants them padded.

@@ -2,20 +2,20 @@
 
 from tvm import te, tirx
 
-from tvm_rnn.ops.linear import Embedding, table_row
+from tvm_rnn.ops.linear import Lookup, table_row
 from tvm_rnn.schedules.lowering import lower, schedule_of, vectorize
 from tvm_rnn.schedules.precision import block_size, narrow
 from tvm_rnn.schedules.product import WORTH_A_THREAD
-from tvm_rnn.schedules.routine import Index, Kernel, Layout, Program, Routine, Signature, ceil_div, smaller
+from tvm_rnn.schedules.routine import Index, Kernel, Arena, Functions, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
 
 
-def schedule(embedding: Embedding, signature: Signature, settings: Settings, program: Program) -> Kernel:
-    width, constants = embedding.table.shape[1], Layout()
-    values, scales = narrow(embedding.table, settings.precision)
+def schedule(lookup: Lookup, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
+    width, constants = lookup.table.shape[1], Arena()
+    values, scales = narrow(lookup.table, settings.precision)
     row = te.placeholder((width,), str(values.dtype), "row")
     scale = None if scales is None else te.placeholder(scales.shape[1:], name="scale")
-    bias = None if embedding.bias is None else te.placeholder((width,), name="bias")
+    bias = None if lookup.bias is None else te.placeholder((width,), name="bias")
     operands = [tensor for tensor in (row, scale, bias) if tensor is not None]
     loops = schedule_of([*operands, table_row(row, scale, bias, block_size(width))])
     vectors = settings.choices.pick("vectors", 2, (1, 2, 4))
@@ -23,9 +23,9 @@ def schedule(embedding: Embedding, signature: Signature, settings: Settings, pro
     function = lower(loops.mod["main"], settings.machine)
     # Each operand's start, and the bytes from one id's part of it to the next.
     arrays = [(constants.store(array), array[0].nbytes) for array in (values, scales) if array is not None]
-    arrays += [] if embedding.bias is None else [(constants.store(embedding.bias), 0)]
+    arrays += [] if lookup.bias is None else [(constants.store(lookup.bias), 0)]
 
-    routine = Routine(program)
+    routine = Routine(functions)
     ids, y, weights, _ = routine.pointer("int64"), routine.pointer(), routine.pointer("uint8"), routine.pointer()
     count, (threads, _) = routine.integer(*signature.integers), routine.context()
     share = routine.let(ceil_div(count, settings.threads))

@@ -7,30 +7,11 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr
 
-from tvm_rnn.errors import Error
 from tvm_rnn.ops import approximations
 from tvm_rnn.ops.approximations import Keep
 from tvm_rnn.schedules import intrinsics
 from tvm_rnn.schedules.settings import Machine
 
-_LIBM = {
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan2",
-    "atanh",
-    "cosh",
-    "exp2",
-    "exp10",
-    "fmod",
-    "hypot",
-    "log2",
-    "log10",
-    "log1p",
-    "sinh",
-    "tan",
-}
 Tanh = Callable[[Keep, Expr, float], tuple[Expr, Expr]]
 Rule = tuple[tuple[type, ...], Callable[[Keep, Expr], Expr]]
 
@@ -44,7 +25,7 @@ def expand(body: tirx.Stmt, machine: Machine) -> tirx.Stmt:
         return intrinsics.bounded(machine, keep(x), bound, above=isinstance(node, tirx.Min))
 
     # NEON's multiply-add overwrites its sum, so Horner's rule would have to copy a constant for every term.
-    tanh = approximations.tanh_by_powers if machine.neon else approximations.tanh_by_horner
+    tanh = approximations.tanh_by_powers if machine.is_aarch64 else approximations.tanh_by_horner
     rules: list[Rule] = [
         ((tirx.Mul,), partial(_with_one_division, tanh)),
         ((Call,), partial(_approximated, tanh)),
@@ -52,7 +33,6 @@ def expand(body: tirx.Stmt, machine: Machine) -> tirx.Stmt:
     ]
     for rule in rules:
         body = tvm_ffi.structural_map(body, (tirx.BufferStore, lambda store, rule=rule: _rewritten(store, rule)))
-    tvm_ffi.structural_walk(body, (Call, _refuse_libm))
     return body
 
 
@@ -65,7 +45,7 @@ def _name(call: Call) -> str:
 
 
 def _is_by_tanh(node: Expr) -> bool:
-    return isinstance(node, Call) and _name(node) in approximations.BY_TANH and str(node.ty).startswith("float32")
+    return isinstance(node, Call) and _name(node) in approximations.BY_TANH
 
 
 def _with_one_division(tanh: Tanh, keep: Keep, product: tirx.Mul) -> Expr:
@@ -87,14 +67,9 @@ def _approximated(tanh: Tanh, keep: Keep, call: Call) -> Expr:
         scale, offset = approximations.BY_TANH[_name(call)]
         above, below = tanh(keep, call.args[0], scale)
         return above / below + offset if offset else above / below
-    if _name(call) in approximations.BY_NAME and str(call.ty).startswith("float32"):
+    if _name(call) in approximations.BY_NAME:
         return approximations.BY_NAME[_name(call)](keep, *call.args)
     return call
-
-
-def _refuse_libm(call: Call) -> None:
-    if _name(call) in {*approximations.BY_NAME, *approximations.BY_TANH, *_LIBM}:
-        raise Error(f"unsupported function: {_name(call)} of {str(call.ty).split('x')[0]} values")
 
 
 def _rewritten(store: tirx.BufferStore, rule: Rule) -> tirx.Stmt:

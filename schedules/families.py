@@ -63,7 +63,7 @@ class Family:
     def registers(self, machine: Machine, rows: int, vectors: int) -> int:
         """What a tile needs, if none is to spill."""
         sums = round_up(rows, self.rows) * vectors
-        if machine.neon:  # a register holds several steps of a row, and each multiplication takes one lane of it
+        if machine.is_aarch64:  # a register holds several steps of a row, and each multiplication takes one lane of it
             operands = rows * (2 if self.instruction else 1) + min(math.ceil(vectors / self.columns), 4)
             return sums + int(sums * self.partial_registers) + operands
         # The float sums of blocks are touched so seldom that half of them may spill.

@@ -3,13 +3,13 @@
 from tvm import tirx
 
 from tvm_rnn.ops.indices import Checked, StepOrder
-from tvm_rnn.schedules.routine import Kernel, Program, Routine, Signature, index, larger, select
+from tvm_rnn.schedules.routine import Kernel, Functions, Routine, Signature, index, larger, select
 from tvm_rnn.schedules.settings import Settings
 
 
-def schedule_check(checked: Checked, signature: Signature, settings: Settings, program: Program) -> Kernel:
+def schedule_check(checked: Checked, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     """Leaves two int64 values in scratch: whether to refuse the call, and the first value that is to blame."""
-    routine = Routine(program)
+    routine = Routine(functions)
     values, accepted, _, fault = (routine.pointer("int64") for _ in range(4))
     count, limit, _ = routine.integer(), routine.integer(), routine.context()
     fault[0] = 0
@@ -28,9 +28,9 @@ def schedule_check(checked: Checked, signature: Signature, settings: Settings, p
     return Kernel(routine.finish(), scratch=16)
 
 
-def schedule_order(order: StepOrder, signature: Signature, settings: Settings, program: Program) -> Kernel:
+def schedule_order(order: StepOrder, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     """A counting sort, so that the time stays linear in the rows and the sequences."""
-    routine = Routine(program)
+    routine = Routine(functions)
     offsets, rows_in_order, _, scratch = (routine.pointer("int64") for _ in range(4))
     rows, batch, _ = routine.integer(), routine.integer(), routine.context()
     next_rank, first_row = scratch, scratch + (rows + 1)  # by length, and by step

@@ -16,7 +16,7 @@ _ASSEMBLY = "tvm_rnn_asm_"
 
 def bounded(machine: Machine, x: Expr, bound: Expr, above: bool) -> Expr:
     """A minimum or maximum that keeps a NaN in x, which TVM's own would lose. It is one instruction."""
-    if machine.neon:
+    if machine.is_aarch64:
         return tirx.call_llvm_pure_intrin(x.ty, "llvm.minimum" if above else "llvm.maximum", x, bound)
     return tirx.Select(x > bound if above else x < bound, bound, x)
 
@@ -28,7 +28,7 @@ def reach(base: Expr, offset: int) -> tuple[Expr, Expr]:
 
 
 def prefetch(machine: Machine, base: Expr, offset: int) -> tirx.Stmt:
-    if machine.neon:  # LLVM's own would make this address the loop's pointer, and leave the loads out of its reach
+    if machine.is_aarch64:  # LLVM's own would make this address the loop's pointer, and leave the loads out of its reach
         return tirx.Evaluate(assembly("void", "prfm pldl1keep, [$0, $1]", "r,i", *reach(base, offset)))
     for_reading, into_every_cache, of_data = 0, 3, 1
     address = tirx.handle_add_byte_offset(base, offset)

@@ -1,23 +1,28 @@
-"""Finds the schedule of each operator that is not left to Relax."""
+"""Finds the schedule of each operator."""
 
 from collections.abc import Callable
 from typing import Any
 
+from tvm_rnn.ops.base import Operator
 from tvm_rnn.ops.indices import Checked, StepOrder
-from tvm_rnn.ops.linear import Dense, Embedding
+from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import Recurrent
-from tvm_rnn.schedules import dense, embedding, indices, time_loop
-from tvm_rnn.schedules.routine import Kernel, Program, Signature
+from tvm_rnn.ops.serial import Ranking, RunningSum, Scatter
+from tvm_rnn.schedules import dense, embedding, indices, serial, time_loop
+from tvm_rnn.schedules.routine import Functions, Kernel, Signature
 from tvm_rnn.schedules.settings import Settings
 
-_SCHEDULES: dict[type, Callable[[Any, Signature, Settings, Program], Kernel]] = {
+_SCHEDULES: dict[type, Callable[[Any, Signature, Settings, Functions], Kernel]] = {
     Recurrent: time_loop.schedule,
-    Dense: dense.schedule,
-    Embedding: embedding.schedule,
+    Linear: dense.schedule,
+    Lookup: embedding.schedule,
     Checked: indices.schedule_check,
     StepOrder: indices.schedule_order,
+    RunningSum: serial.schedule_sum,
+    Ranking: serial.schedule_ranking,
+    Scatter: serial.schedule_scatter,
 }
 
 
-def schedule(operator: object, signature: Signature, settings: Settings, program: Program) -> Kernel:
-    return _SCHEDULES[type(operator)](operator, signature, settings, program)
+def schedule(operator: Operator, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
+    return _SCHEDULES[type(operator)](operator, signature, settings, functions)

@@ -68,7 +68,7 @@ _POLICIES = [
 class _Slot:
     kind: str
     statement: tirx.Stmt
-    place: int  # the arithmetic that precedes it in the program
+    place: int  # the arithmetic that precedes it in the functions
     latency: int
     sources: list["_Slot"] = field(default_factory=list)  # whose results it reads
     after: list["_Slot"] = field(default_factory=list)  # that must only have been issued

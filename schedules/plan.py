@@ -32,9 +32,8 @@ def make_plan(layer: Recurrent, signature: Signature, settings: Settings) -> Pla
     known_batch = isinstance(batch, int)
     slots = size if isinstance(size, int) else min(batch, GROUP) if known_batch else GROUP
 
-    same_lengths = not {"lengths", "offsets"} & set(signature.inputs)
     full_groups = known_batch and isinstance(size, int) and batch % size == 0
-    rows = slots if same_lengths and full_groups else None
+    rows = slots if full_groups and not layer.is_ragged else None
 
     chunk = slots if isinstance(steps, int) and steps <= 1 else _chunk(layer, settings, slots, tiny)
     all_rows = rows * steps if rows and isinstance(steps, int) else 0

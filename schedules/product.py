@@ -8,7 +8,7 @@ from tvm_rnn.schedules.conversion import Conversion
 from tvm_rnn.schedules.families import choose_family
 from tvm_rnn.schedules.packing import Panel
 from tvm_rnn.schedules.precision import block_size, pad, rounded
-from tvm_rnn.schedules.routine import Index, Layout, Pointer, Program, Routine, ceil_div, round_up, select
+from tvm_rnn.schedules.routine import Index, Arena, Pointer, Functions, Routine, ceil_div, round_up, select
 from tvm_rnn.schedules.settings import Machine, Settings
 from tvm_rnn.schedules.tiles import Tile, tile_function
 from tvm_rnn.schedules.tiling import Shape, choose_tiling
@@ -31,9 +31,9 @@ class Product:
     def __init__(
         self,
         name: str,
-        dense: linear.Dense,
+        dense: linear.Linear,
         settings: Settings,
-        constants: Layout,
+        constants: Arena,
         rows: int | None,
         usual_rows: int,
         gates: int = 1,
@@ -93,7 +93,7 @@ class Product:
             with routine.loop(rows) as row:
                 self.conversion.emit(routine, converted.view("uint8") + row * self.converted_bytes, x + row * x_stride)
             x, x_stride = converted, self.converted_bytes
-        walk = self._walk(routine.program, x_stride)
+        walk = self._walk(routine.functions, x_stride)
         threaded = self.tasks > 1 and tirx.all(threads > 1, rows * self.width * self.depth >= WORTH_A_THREAD)
 
         def task(number: Index) -> None:
@@ -101,9 +101,9 @@ class Product:
 
         routine.tasks(self.tasks, threaded, task)
 
-    def _walk(self, program: Program, x_stride: int) -> tirx.PrimFunc:
+    def _walk(self, functions: Functions, x_stride: int) -> tirx.PrimFunc:
         """One task's panels. Rows are the inner loop, so each panel comes from memory once for all of them."""
-        routine = Routine(program)
+        routine = Routine(functions)
         constants, x, y = routine.pointer("uint8"), routine.pointer("uint8"), routine.pointer()
         rows, first_panel, backwards = routine.integer(self.rows), routine.integer(), routine.integer()
 

@@ -27,6 +27,10 @@ def largest_divisor(number: int, limit: int) -> int:
     return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)
 
 
+def stored_type(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
 def index(value: Index) -> Expr:
     return tirx.const(int(value), "int64") if isinstance(value, int) else value.astype("int64")
 
@@ -50,22 +54,22 @@ def select(condition: bool | Expr, yes: Index, no: Index) -> Index:
     return tirx.Select(condition, index(yes), index(no))
 
 
-class Program:
+class Functions:
     """The functions of one library. Equal functions are compiled once."""
 
     def __init__(self) -> None:
-        self.functions: dict[GlobalVar, tirx.PrimFunc] = {}
+        self.by_name: dict[GlobalVar, tirx.PrimFunc] = {}
         self._names: dict[tvm_ffi.StructuralKey, GlobalVar] = {}
 
     def add(self, name: str, function: tirx.PrimFunc, exported: bool = False) -> GlobalVar:
         key = tvm_ffi.StructuralKey([function, exported])
         if key not in self._names:
             symbol = self._names[key] = GlobalVar(f"{name}_{len(self._names)}")
-            self.functions[symbol] = function.with_attr("global_symbol", symbol.name_hint) if exported else function
+            self.by_name[symbol] = function.with_attr("global_symbol", symbol.name_hint) if exported else function
         return self._names[key]
 
 
-class Layout:
+class Arena:
     """Gives out aligned ranges of one block of bytes: a kernel's scratch, or its constants."""
 
     def __init__(self) -> None:
@@ -80,7 +84,7 @@ class Layout:
         self.constants.append((self.reserve(array.nbytes), array))
         return self.constants[-1][0]
 
-    def include(self, other: "Layout") -> int:
+    def include(self, other: "Arena") -> int:
         start = self.reserve(other.size)
         self.constants += [(start + offset, array) for offset, array in other.constants]
         return start
@@ -89,8 +93,7 @@ class Layout:
 class Signature(NamedTuple):
     """What one call of an operator passes to its kernel."""
 
-    inputs: Sequence[str]
-    outputs: Sequence[str]
+    outputs: Sequence[str]  # those that are wanted
     integers: Sequence[Index]  # Python integers where they are known while building
 
 
@@ -99,7 +102,7 @@ class Kernel:
     """A function of (inputs, outputs, constants, scratch, integers, context) that the library's entry calls."""
 
     function: tirx.PrimFunc
-    constants: Layout = field(default_factory=Layout)
+    constants: Arena = field(default_factory=Arena)
     scratch: Index = 0  # bytes
 
 
@@ -122,18 +125,19 @@ class Pointer:
     def address(self) -> Expr:
         return tirx.handle_add_byte_offset(self.base, index(self.offset))
 
-    @property
-    def is_null(self) -> Expr:
-        return tirx.isnullptr(self.base)
-
     def _element(self, position: Index) -> tirx.Var:
         buffer = tirx.decl_buffer((1,), self.dtype, "element", layout=None)
         address = tirx.reinterpret(buffer.data.ty, (self + position).address)
         self.routine.emit(tirx.DeclBuffer(buffer, data=address))
         return buffer
 
+    def load(self, position: Index) -> Expr:
+        """Reads where the expression is used, in the pointer's own type."""
+        return tirx.BufferLoad(self._element(position), [0])
+
     def __getitem__(self, position: Index) -> Expr:
-        return self.routine.let(tirx.BufferLoad(self._element(position), [0]))
+        """Reads an integer now."""
+        return self.routine.let(self.load(position))
 
     def __setitem__(self, position: Index, value: Index) -> None:
         value = index(value) if self.dtype == "int64" else value
@@ -143,8 +147,8 @@ class Pointer:
 class Routine:
     """A function under construction. Parameters are declared in order, and each method appends statements."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, functions: Functions) -> None:
+        self.functions = functions
         self._parameters: list[tirx.Var] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
 
@@ -210,7 +214,7 @@ class Routine:
             tirx.reinterpret(parameter.ty, value.address) if isinstance(value, Pointer) else index(value)
             for parameter, value in zip(function.params, arguments, strict=True)
         ]
-        self.emit(tirx.Evaluate(tvm.ir.Call(self.program.add(name, function), values, ret_ty=function.ret_type)))
+        self.emit(tirx.Evaluate(tvm.ir.Call(self.functions.add(name, function), values, ret_ty=function.ret_type)))
 
     def copy(self, target: Pointer, source: Pointer, count: Index) -> None:
         self._extern("memcpy", target.address, source.address, index(count * np.dtype(target.dtype).itemsize))

@@ -16,7 +16,7 @@ class Machine:
     pipeline: str = "other"  # its key in ordering.PIPELINES
 
     @property
-    def neon(self) -> bool:
+    def is_aarch64(self) -> bool:
         return "neon" in self.instructions
 
 

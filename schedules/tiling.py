@@ -78,7 +78,7 @@ def _bytes(machine: Machine, family: Family, shape: Shape) -> int:
 
 
 def _usual_prefetch(machine: Machine, family: Family, shape: Shape) -> int:
-    if not machine.neon:  # its hardware stops at the end of each page, which shows only beyond the second cache
+    if not machine.is_aarch64:  # its hardware stops at the end of each page, which shows only beyond the second cache
         return 4096 if _bytes(machine, family, shape) >= _SECOND_CACHE else 0
     if "dotprod" in machine.instructions and not machine.in_order:
         return 0  # from Cortex-A76 on, the hardware follows one stream as well, and takes no issue slots for it
@@ -93,7 +93,7 @@ def _usual_prefetch(machine: Machine, family: Family, shape: Shape) -> int:
 def _usual_unroll(machine: Machine, family: Family, single: bool) -> int:
     if PIPELINES[machine.pipeline].splits_loads and not single:
         return 8  # each pass begins by waiting for its first loads
-    return 4 if machine.neon or family.weight != family.x or (single and machine.registers > 16) else 2
+    return 4 if machine.is_aarch64 or family.weight != family.x or (single and machine.registers > 16) else 2
 
 
 def _cost(machine: Machine, family: Family, tiling: Tiling, shape: Shape, rows: int) -> float:
@@ -104,7 +104,7 @@ def _cost(machine: Machine, family: Family, tiling: Tiling, shape: Shape, rows: 
         for taken, times in (span, panels // span), (panels % span, panels % span > 0):
             total += rows // height * times * _step_cost(machine, family, height, taken * tiling.vectors)
         rows %= height
-    if machine.neon and shape.rows != 1 and _bytes(machine, family, shape) >= _SECOND_CACHE // 2:
+    if machine.is_aarch64 and shape.rows != 1 and _bytes(machine, family, shape) >= _SECOND_CACHE // 2:
         # The first tile on a panel waits for memory, unless it is tall enough to have work meanwhile.
         height = tiling.heights(shape.rows)[0]
         busy = _step_cost(machine, family, height, tiling.vectors) / tiling.vectors

@@ -15,9 +15,9 @@ from tvm_rnn.schedules.plan import group_size, make_plan, worth_threads
 from tvm_rnn.schedules.routine import (
     Index,
     Kernel,
-    Layout,
+    Arena,
     Pointer,
-    Program,
+    Functions,
     Routine,
     Signature,
     ceil_div,
@@ -28,24 +28,24 @@ from tvm_rnn.schedules.routine import (
 from tvm_rnn.schedules.settings import Settings
 
 
-def schedule(layer: Recurrent, signature: Signature, settings: Settings, program: Program) -> Kernel:
+def schedule(layer: Recurrent, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     steps, batch = signature.integers
     directions, plan = len(layer.cells), make_plan(layer, signature, settings)
-    constants, scratches, workers = Layout(), [Layout() for _ in layer.cells], plan.workers
+    constants, scratches, workers = Arena(), [Arena() for _ in layer.cells], plan.workers
     codes = [
         CellCode(cell, settings, plan, scratch, signature.outputs)
         for cell, scratch in zip(layer.cells, scratches, strict=True)
     ]
 
-    routine = Routine(program)
-    tensors = [routine.pointer() for _ in (*signature.inputs, *signature.outputs)]
+    routine = Routine(functions)
+    tensors = [routine.pointer() for _ in (*layer.inputs(0, 0), *signature.outputs)]
     weights, scratch = routine.pointer("uint8"), routine.pointer("uint8")
     steps, batch, (threads, turn) = routine.integer(steps), routine.integer(batch), routine.context()
     size = routine.let(group_size(layer, settings, steps, batch))
     jobs = routine.let(ceil_div(batch, size) * directions)
     threaded = workers > 1 and tirx.all(threads > 1, worth_threads(layer, settings, steps, batch), jobs > 1)
-    functions = [
-        _Group(layer, signature, code, program, back).finish()
+    groups = [
+        _Group(layer, signature, code, functions, back).finish()
         for code, back in zip(codes, layer.backwards, strict=True)
     ]
     starts = [constants.include(code.constants) for code in codes]
@@ -55,7 +55,7 @@ def schedule(layer: Recurrent, signature: Signature, settings: Settings, program
         with routine.loop(ceil_div(jobs - number, workers)) as round_number:
             job = routine.let(number + round_number * workers)
             first = job // directions * size
-            for direction, function in enumerate(functions):
+            for direction, function in enumerate(groups):
                 with routine.when(tirx.EQ(index(job % directions), index(direction))):
                     memory = weights + starts[direction], scratch + number * scratch_size
                     where = direction, first, smaller(size, batch - first), select(threaded, 1, threads), turn
@@ -68,13 +68,12 @@ def schedule(layer: Recurrent, signature: Signature, settings: Settings, program
 class _Group:
     """Writes the function that runs one group of sequences in one direction, from first state to last."""
 
-    def __init__(self, layer: Recurrent, signature: Signature, code: CellCode, program: Program, back: bool) -> None:
+    def __init__(self, layer: Recurrent, signature: Signature, code: CellCode, functions: Functions, back: bool) -> None:
         self.layer, self.code, self.backwards = layer, code, back
-        routine = self.routine = Routine(program)
-        integral = {"lengths": "int64", "offsets": "int64"}
-        self.inputs = {name: routine.pointer(integral.get(name, "float32")) for name in signature.inputs}
+        routine = self.routine = Routine(functions)
+        self.inputs = {name: routine.pointer(port.dtype) for name, port in layer.inputs(0, 0).items()}
         self.outputs = {name: routine.pointer() for name in signature.outputs}
-        self.sequences = {name: tensor for name, tensor in self.outputs.items() if not name.endswith("_n")}
+        self.sequences = {name: tensor for name, tensor in self.outputs.items() if name in layer.sequences}
         constants, self.scratch = routine.pointer("uint8"), routine.pointer("uint8")
         self.steps, self.batch = map(routine.integer, signature.integers)
         self.direction, self.first = routine.integer(), routine.integer()
@@ -84,7 +83,7 @@ class _Group:
         may_mirror = "keep" not in self.inputs and not code.plan.tiny
         mirrored = routine.let(select(may_mirror and self.steps < 2, turn, 0))
         self.cell = BoundCell(code, routine, constants, self.scratch, threads, mirrored)
-        self.ragged = bool(integral.keys() & self.inputs.keys())
+        self.ragged = layer.is_ragged
         self.order = (self.scratch + code.scratch.reserve(16 * code.plan.slots)).view("int64")  # each slot's sequence
         self.lengths = self.order + code.plan.slots
 
@@ -99,7 +98,7 @@ class _Group:
             count = routine.let(smaller(per_chunk, longest - start))
             self.cell.project(self._each_step(start, count, self._gather))
             self._each_step(start, count, self._advance)
-        self._each_state(lambda name, state, at, width: routine.copy(self.outputs[f"{name}_n"] + at, state, width))
+        self._each_state(self._store_state)
         if "lengths" in self.inputs:
             self._clear_padding()
         return routine.finish()
@@ -144,12 +143,12 @@ class _Group:
                 visit(name, self.cell.vector(name, slot), position, width)
 
     def _load_state(self, name: str, state: Pointer, position: Index, width: int) -> None:
-        initial = self.inputs[f"{name}0"]
         self.routine.clear(state + width, self.code.padded[name] - width)
-        with self.routine.when(initial.is_null):
-            self.routine.clear(state, width)
-        with self.routine.when(tirx.Not(initial.is_null)):
-            self.routine.copy(state, initial + position, width)
+        self.routine.copy(state, self.inputs[self.layer.initial(name)] + position, width)
+
+    def _store_state(self, name: str, state: Pointer, position: Index, width: int) -> None:
+        if self.layer.final(name) in self.outputs:
+            self.routine.copy(self.outputs[self.layer.final(name)] + position, state, width)
 
     def _each_step(self, start: Index, count: Index, visit: Callable[[Index, Index, Index], None]) -> Index:
         """Visits (step, running sequences, first row in the chunk) for a chunk's steps, and counts its rows."""

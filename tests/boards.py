@@ -22,7 +22,7 @@ from tvm.rpc import TrackerSession, base
 from tvm.rpc.tracker import PopenTrackerServerState
 
 from tvm_rnn import devices
-from tvm_rnn.toolchain import link_freestanding
+from tvm_rnn.target.toolchain import link_freestanding
 
 HOST_ARCHITECTURE = platform.machine()
 

@@ -9,7 +9,9 @@ from reference import ACTIVATIONS, Layer, assert_close
 from test_precision import quantized
 
 import tvm_rnn
-from tvm_rnn import layers, records, targets
+from tvm_rnn import layers
+from tvm_rnn.compiler import records
+from tvm_rnn.target import targets
 from tvm_rnn.ops.linear import HALF_PEAK
 from tvm_rnn.schedules.families import FAMILIES, choose_family
 

@@ -19,7 +19,9 @@ from conftest import TARGETS
 from reference import Layer, assert_close
 
 import tvm_rnn
-from tvm_rnn import layers, records, targets
+from tvm_rnn import layers
+from tvm_rnn.compiler import records
+from tvm_rnn.target import targets
 from tvm_rnn.cli import main
 from tvm_rnn.compiler import pipeline
 from tvm_rnn.compiler.options import Options

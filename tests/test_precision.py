@@ -13,7 +13,8 @@ from test_compat import case
 from tvm import tirx
 
 import tvm_rnn
-from tvm_rnn import layers, targets
+from tvm_rnn import layers
+from tvm_rnn.target import targets
 from tvm_rnn.cli.demo import Pronouncer
 from tvm_rnn.schedules.families import choose_family
 from tvm_rnn.schedules.settings import Machine

@@ -20,7 +20,7 @@ from reference import Layer, assert_close
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.cli import main
-from tvm_rnn.graph import Graph, Model
+from tvm_rnn.model.graph import Graph, Model
 from tvm_rnn.runtime.call import Call
 from tvm_rnn.schedules.product import WORTH_A_THREAD
 

@@ -15,8 +15,10 @@ from conftest import TARGETS
 from reference import Layer, assert_close
 
 import tvm_rnn
-from tvm_rnn import layers, targets
-from tvm_rnn.compiler import link, pipeline
+from tvm_rnn import layers
+from tvm_rnn.target import targets
+from tvm_rnn.compiler import pipeline
+from tvm_rnn.compiler.linking import link
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import library
 from tvm_rnn.schedules.precision import rounded

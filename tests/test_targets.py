@@ -13,8 +13,11 @@ from test_c_interface import everything
 from tvm.target import codegen
 
 import tvm_rnn
-from tvm_rnn import cores, devices, layers, targets
-from tvm_rnn.compiler import link, options, pipeline
+from tvm_rnn import devices, layers
+from tvm_rnn.target import cores
+from tvm_rnn.target import targets
+from tvm_rnn.compiler import options, pipeline
+from tvm_rnn.compiler.linking import link
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.cpu import AARCH64_FEATURES, Cpu, local_cpu
 

@@ -8,7 +8,7 @@ from tvm_rnn.errors import Error
 if TYPE_CHECKING:
     import tvm_rnn.compat as compat
     import tvm_rnn.layers as layers
-    from tvm_rnn.compiler import build
+    from tvm_rnn.compiler.pipeline import build
     from tvm_rnn.frontends import from_torch, read
     from tvm_rnn.layers import Sequential
     from tvm_rnn.loading import load
@@ -20,7 +20,7 @@ __all__ = ["Error", "Sequential", "build", "compat", "from_torch", "layers", "lo
 # Imported on first use, so that a board with only NumPy and tvm_ffi can load and run.
 _HOMES = {
     "Sequential": "layers",
-    "build": "compiler",
+    "build": "compiler.pipeline",
     "from_torch": "frontends",
     "load": "loading",
     "read": "frontends",

@@ -1,32 +1,32 @@
 """Operators of ncnn, Caffe, Paddle and TFLite, which take their tensors exactly as those frameworks store them."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tvm import relax
-from tvm.ir import Expr
 
-from tvm_rnn import arguments, conventions
+from tvm_rnn import arguments
+from tvm_rnn.model import conventions
 from tvm_rnn.errors import mismatch
-from tvm_rnn.graph import Graph, Model, Shapes, shape_of
+from tvm_rnn.model import indexing, products, shaping
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.source import Model
+from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import cells
 from tvm_rnn.ops.activations import Activation
-from tvm_rnn.ops.linear import Dense, Embedding
+from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import Recurrent
 
 __all__ = ["CaffeRNN", "Embed", "NcnnLegacyRNN", "PaddleGRU", "PaddleGRUUnit", "TFLiteGRUCell", "TFLiteGRUSequence"]
 
 
-def _inputs(graph: Graph, **declared: list[int | str]) -> list[Expr]:
+def _inputs(graph: Graph, **declared: list[int | str]) -> list[Tensor]:
     return [graph.input(name, shape) for name, shape in graph.declare(declared).items()]
 
 
-def _rows(graph: Graph, *vectors: Expr) -> Expr:
+def _rows(*vectors: Tensor) -> Tensor:
     """One direction's vectors side by side, with a row for each step of each sequence."""
-    matrices = [graph.reshape(vector, [math.prod(shape_of(vector)[:-1]), shape_of(vector)[-1]]) for vector in vectors]
-    return graph.emit(relax.op.concat(matrices, axis=1))
+    return shaping.concat([shaping.flatten(vector, 0, -1) for vector in vectors], 1)
 
 
 class Embed(Model):
@@ -34,14 +34,12 @@ class Embed(Model):
 
     def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:
         table = arguments.weights("weight", weight, ["V", "E"])
-        self._embedding = Embedding(table, arguments.optional_weights("bias", bias, table.shape[1:]))
+        self._embedding = Lookup(table, arguments.optional_weights("bias", bias, table.shape[1:]))
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph = Graph(shapes)
+    def trace(self, graph: Graph) -> None:
         ids = graph.input("ids", graph.declare({"ids": ["count"]})["ids"], "int64")
-        with graph.body() as outputs:
-            outputs["output"] = conventions.clamped_embedding(graph, "embed", self._embedding, ids)
-        return graph
+        with graph.labelled("embed"):
+            graph.outputs["output"] = conventions.clamped_lookup(ids, self._embedding)
 
 
 class CaffeRNN(Model):
@@ -56,31 +54,27 @@ class CaffeRNN(Model):
         biases = arguments.weights("bias_h", bias_h, [units]), arguments.weights("bias_o", bias_o, [units])
         self._cell, self._output = self._convert(weight_hh, xh, ho, *biases)
 
-    def _convert(self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray) -> tuple[cells.RNN, Dense]:
-        hidden = Dense(arguments.weights("weight_hh", hh, ho.shape))
-        return cells.RNN(Dense(xh, biases[0]), hidden), Dense(ho, biases[1])
+    def _convert(self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray) -> tuple[cells.RNNCell, Linear]:
+        hidden = Linear(arguments.weights("weight_hh", hh, ho.shape))
+        return cells.RNNCell(Linear(xh, biases[0]), hidden), Linear(ho, biases[1])
 
-    def _keep(self, graph: Graph, cont: Expr) -> Expr:
+    def _keep(self, cont: Tensor) -> Tensor:
         return cont
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph = Graph(shapes)
+    def trace(self, graph: Graph) -> None:
         x, cont = _inputs(graph, x=["steps", self._cell.input_width], cont=["steps"])
-        with graph.body() as outputs:
-            outputs["output"] = conventions.caffe_rnn(
-                graph, "rnn", self._cell, self._output, x, self._keep(graph, cont)
-            )
-        return graph
+        with graph.labelled("rnn"):
+            graph.outputs["output"] = conventions.caffe_rnn(x, self._keep(cont), self._cell, self._output)
 
 
 class NcnnLegacyRNN(CaffeRNN):
     """The RNN of ncnn before 2021, which imitates Caffe's incorrectly: x, cont -> output. `weight_hh` is [H, I]."""
 
-    def _convert(self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray) -> tuple[cells.RNN, Dense]:
+    def _convert(self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray) -> tuple[cells.RNNCell, Linear]:
         return conventions.legacy_rnn_weights(arguments.weights("weight_hh", hh, xh.shape), xh, ho, *biases)
 
-    def _keep(self, graph: Graph, cont: Expr) -> Expr:
-        return conventions.legacy_cont(graph, cont)
+    def _keep(self, cont: Tensor) -> Tensor:
+        return conventions.legacy_cont(cont)
 
 
 class _PaddleModel(Model):
@@ -97,9 +91,9 @@ class _PaddleModel(Model):
         gates, candidate = np.split(stored.ravel(), [2 * units * units])
         matrix = np.concatenate([gates.reshape(units, -1).T, candidate.reshape(units, units).T])
         offsets = arguments.optional_weights("bias", bias, [1, 3 * units])
-        self._cell = cells.GRU(
+        self._cell = cells.GRUCell(
             None,
-            Dense(matrix, None if offsets is None else offsets[0]),
+            Linear(matrix, None if offsets is None else offsets[0]),
             activation=self._activation("activation", activation),
             gate_activation=self._activation("gate_activation", gate_activation),
             reset_after=False,
@@ -110,13 +104,12 @@ class _PaddleModel(Model):
         value = arguments.option(name, value, (*self._ACTIVATIONS, *range(len(self._ACTIVATIONS))))
         return Activation(self._ACTIVATIONS[value] if isinstance(value, int) else value)
 
-    def _run(self, graph: Graph, backwards: bool, x: Expr, **others: Expr) -> list[Expr]:
+    def _run(self, backwards: bool, x: Tensor, initial: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
         """The hidden state, the gates and the reset state, with a row for each row of x."""
-        vectors = "h", "z", "r", "n", "reset_h"
-        h, *gates, reset = map(
-            graph.recurrent("gru", Recurrent((self._cell,), (backwards,)), x, vectors, **others).get, vectors
-        )
-        return [_rows(graph, h), _rows(graph, *gates), _rows(graph, reset)]
+        layer, vectors = Recurrent((self._cell,), (backwards,)), ("h", "z", "r", "n", "reset_h")
+        with x.graph.labelled("gru"):
+            (h, *gates, reset), _ = products.recurrent(x, layer, [initial], vectors, offsets=offsets)
+        return [_rows(h), _rows(*gates), _rows(reset)]
 
 
 class PaddleGRUUnit(_PaddleModel):
@@ -133,13 +126,11 @@ class PaddleGRUUnit(_PaddleModel):
     ) -> None:
         super().__init__(weight, bias, activation, gate_activation, origin_mode)
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph, units = Graph(shapes), self._cell.units
+    def trace(self, graph: Graph) -> None:
+        units = self._cell.units
         x, previous = _inputs(graph, input=["batch", 3 * units], hidden_prev=["batch", units])
-        with graph.body() as outputs:
-            results = self._run(graph, False, graph.reshape(x, [1, *shape_of(x)]), h0=previous)
-            outputs.update(zip(("hidden", "gate", "reset_hidden_prev"), results, strict=True))
-        return graph
+        results = self._run(False, shaping.unsqueeze(x, [0]), previous)
+        graph.outputs = dict(zip(("hidden", "gate", "reset_hidden_prev"), results, strict=True))
 
 
 class PaddleGRU(_PaddleModel):
@@ -158,20 +149,19 @@ class PaddleGRU(_PaddleModel):
         super().__init__(weight, bias, activation, gate_activation, origin_mode)
         self._backwards = arguments.flag("is_reverse", is_reverse)
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph, units = Graph(shapes), self._cell.units
-        sizes = graph.declare({"input": ["rows", 3 * units], "lod": ["offsets"], "h0": ["sequences", units]})
+    def trace(self, graph: Graph) -> None:
+        units = self._cell.units
+        shapes = graph.declare({"input": ["rows", 3 * units], "lod": ["offsets"], "h0": ["sequences", units]})
+        x, lod = graph.input("input", shapes["input"]), graph.input("lod", shapes["lod"], "int64")
         if not isinstance(graph.dims.pop("sequences"), int):
-            sizes["h0"][0] = sizes["lod"][0] - 1
-        x, lod = graph.input("input", sizes["input"]), graph.input("lod", sizes["lod"], "int64")
-        initial, rows = graph.input("h0", sizes["h0"], optional=True), sizes["input"][0]
-        with graph.body() as outputs:
-            offsets = graph.checked("lod", "offsets", lod, rows)
-            outputs["hidden"], gates, reset = self._run(graph, self._backwards, x, h0=initial, offsets=offsets)
-            order = graph.step_order(offsets, rows, self._backwards)
-            for name, result in {"gate": gates, "reset_hidden_prev": reset, "hidden": outputs["hidden"]}.items():
-                outputs[f"batch_{name}"] = graph.emit(relax.op.take(result, order, axis=0))
-        return graph
+            shapes["h0"][0] = shapes["lod"][0] - 1
+        initial = graph.input("h0", shapes["h0"], optional=True)
+        offsets = indexing.checked(lod, "offsets", x.shape[0])
+        hidden, gates, reset = self._run(self._backwards, x, initial, offsets)
+        order = indexing.step_order(offsets, x.shape[0], self._backwards)
+        graph.outputs["hidden"] = hidden
+        for name, result in {"gate": gates, "reset_hidden_prev": reset, "hidden": hidden}.items():
+            graph.outputs[f"batch_{name}"] = indexing.gather(result, 0, [order])
 
 
 class _TFLiteModel(Model):
@@ -189,32 +179,24 @@ class _TFLiteModel(Model):
         )
         self._cell = conventions.tflite_gru(gates, biases[0], candidate, biases[1])
 
+    def _run(self, x: Tensor, state: Tensor, vectors: tuple[str, ...] = ()) -> products.Unrolled:
+        with x.graph.labelled("gru"):
+            return products.recurrent(x, Recurrent((self._cell,)), [state], vectors)
+
 
 class TFLiteGRUCell(_TFLiteModel):
     """TFLite's GRU cell: input, state -> output, state, and its scratch buffers activation and concat."""
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph = Graph(shapes)
+    def trace(self, graph: Graph) -> None:
         x, state = _inputs(graph, input=["batch", self._cell.input_width], state=["batch", self._cell.units])
-        with graph.body() as outputs:
-            step = graph.reshape(x, [1, *shape_of(x)])
-            result = graph.recurrent("gru", Recurrent((self._cell,)), step, ("h", "r", "z", "reset_h"), h0=state)
-            outputs["output"], outputs["state"] = _rows(graph, result["h"]), _rows(graph, result["h_n"])
-            outputs["activation"], outputs["concat"] = (
-                _rows(graph, result["r"], result["z"]),
-                _rows(graph, x, result["reset_h"]),
-            )
-        return graph
+        (h, r, z, reset), (final,) = self._run(shaping.unsqueeze(x, [0]), state, ("h", "r", "z", "reset_h"))
+        graph.outputs = {"output": _rows(h), "state": _rows(final), "activation": _rows(r, z), "concat": _rows(x, reset)}
 
 
 class TFLiteGRUSequence(_TFLiteModel):
     """TFLite's UNIDIRECTIONAL_SEQUENCE_GRU: input, state -> output, state."""
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph = Graph(shapes)
+    def trace(self, graph: Graph) -> None:
         x, state = _inputs(graph, input=["steps", "batch", self._cell.input_width], state=["batch", self._cell.units])
-        with graph.body() as outputs:
-            result = graph.recurrent("gru", Recurrent((self._cell,)), x, h0=state)
-            outputs["output"] = graph.reshape(result["h"], [*shape_of(x)[:2], self._cell.units])
-            outputs["state"] = _rows(graph, result["h_n"])
-        return graph
+        (h,), (final,) = self._run(x, state)
+        graph.outputs = {"output": products.side_by_side(h), "state": _rows(final)}

@@ -1,18 +1,20 @@
 """Layers from weight arrays, with PyTorch's argument names, gate order and time-major shapes."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tvm import relax, te, tirx
-from tvm.ir import Expr
 
-from tvm_rnn import arguments, conventions
+from tvm_rnn import arguments
+from tvm_rnn.model import conventions
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.graph import Graph, Model, Shapes, shape_of
+from tvm_rnn.model import arithmetic, indexing, products, shaping
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.source import Model
+from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import activations, cells, linear
 from tvm_rnn.ops.recurrent import DIRECTIONS, Recurrent
 
@@ -23,23 +25,29 @@ class _Layer(Model):
     _input_width: int | None  # None for ids
     _output_width: int
 
-    def trace(self, shapes: Shapes) -> Graph:
-        return Sequential(self).trace(shapes)
+    def trace(self, graph: Graph) -> None:
+        Sequential(self).trace(graph)
+
+    @property
+    def _state(self) -> dict[str, tuple[int, int]]:
+        """The directions and the width of each vector that it carries."""
+        return {}
 
     @abstractmethod
-    def _apply(self, graph: Graph, name: str, x: Expr, **others: Expr) -> Mapping[str, Expr]:
-        """Gives y, and any final states."""
+    def _apply(self, x: Tensor, state: dict[str, Tensor], lengths: Tensor | None) -> Tensor:
+        """Replaces the initial values in `state` with the final ones."""
 
 
 class Embedding(_Layer):
     """y = weight[x]. An id outside the table is refused."""
 
     def __init__(self, weight: ArrayLike) -> None:
-        self._embedding = linear.Embedding(arguments.weights("weight", weight, ["ids", "width"]))
+        self._embedding = linear.Lookup(arguments.weights("weight", weight, ["ids", "width"]))
         self._input_width, self._output_width = None, self._embedding.table.shape[1]
 
-    def _apply(self, graph: Graph, name: str, x: Expr, **others: Expr) -> Mapping[str, Expr]:
-        return {"y": graph.embedding(name, self._embedding, graph.checked("x", "index", x, len(self._embedding.table)))}
+    def _apply(self, x: Tensor, state: dict[str, Tensor], lengths: Tensor | None) -> Tensor:
+        ids = indexing.checked(_without_padding(x, lengths), "index", len(self._embedding.table), name="x")
+        return products.lookup(ids, self._embedding)
 
 
 class Dense(_Layer):
@@ -47,11 +55,11 @@ class Dense(_Layer):
 
     def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:
         matrix = arguments.weights("weight", weight, ["outputs", "inputs"])
-        self._dense = linear.Dense(matrix, arguments.optional_weights("bias", bias, [len(matrix)]))
+        self._dense = linear.Linear(matrix, arguments.optional_weights("bias", bias, [len(matrix)]))
         self._output_width, self._input_width = matrix.shape
 
-    def _apply(self, graph: Graph, name: str, x: Expr, **others: Expr) -> Mapping[str, Expr]:
-        return {"y": graph.dense(name, self._dense, x)}
+    def _apply(self, x: Tensor, state: dict[str, Tensor], lengths: Tensor | None) -> Tensor:
+        return products.linear(x, self._dense)
 
 
 class _Weights:
@@ -71,7 +79,7 @@ class _Weights:
             list(arguments.weights(name, value, [2, *shape])) if self.both else [arguments.weights(name, value, shape)]
         )
 
-    def products(self, order: str, arrays: Iterable[Any], units: int | None = None) -> list[tuple[linear.Dense, ...]]:
+    def products(self, order: str, arrays: Iterable[Any], units: int | None = None) -> list[tuple[linear.Linear, ...]]:
         """Each direction's input and hidden products. `units` is given only where it is not the state's width."""
         weight_ih, weight_hh, bias_ih, bias_hh = arrays
         hidden = self.take("weight_hh", weight_hh, f"{len(order)} * hidden", "hidden")[0].shape[1]
@@ -90,11 +98,16 @@ class _RecurrentLayer(_Layer):
     def __init__(self, directions: Iterable[cells.Cell], backwards: tuple[bool, ...]) -> None:
         self._layer = Recurrent(tuple(directions), backwards)
         cell = self._layer.cells[0]
-        self._input_width, self._output_width = cell.input_width, len(backwards) * cell.state["h"]
+        self._input_width, self._output_width = cell.input_width, len(backwards) * cell.width
 
-    def _apply(self, graph: Graph, name: str, x: Expr, **others: Expr) -> Mapping[str, Expr]:
-        results = graph.recurrent(name, self._layer, x, ("h",), **others)
-        return {"y": graph.reshape(results.pop("h"), [*shape_of(x)[:2], self._output_width]), **results}
+    @property
+    def _state(self) -> dict[str, tuple[int, int]]:
+        return {name: (len(self._layer.cells), width) for name, width in self._layer.cells[0].state.items()}
+
+    def _apply(self, x: Tensor, state: dict[str, Tensor], lengths: Tensor | None) -> Tensor:
+        (y,), finals = products.recurrent(x, self._layer, [state[name] for name in self._state], lengths=lengths)
+        state.update(zip(self._state, finals, strict=True))
+        return products.side_by_side(y)
 
 
 class RNN(_RecurrentLayer):
@@ -114,8 +127,8 @@ class RNN(_RecurrentLayer):
     ) -> None:
         given = _Weights(reverse, bidirectional)
         options = arguments.optional_positive("clip", clip), _activation("nonlinearity", nonlinearity)
-        products = given.products("h", (weight_ih, weight_hh, bias_ih, bias_hh))
-        super().__init__((cells.RNN(ih, hh, *options) for ih, hh in products), given.backwards)
+        pairs = given.products("h", (weight_ih, weight_hh, bias_ih, bias_hh))
+        super().__init__((cells.RNNCell(ih, hh, *options) for ih, hh in pairs), given.backwards)
 
 
 class GRU(_RecurrentLayer):
@@ -142,8 +155,8 @@ class GRU(_RecurrentLayer):
             "gate_activation": _activation("gate_activation", gate_activation),
             "reset_after": arguments.flag("reset_after", reset_after),
         }
-        products = given.products("rzn", (weight_ih, weight_hh, bias_ih, bias_hh))
-        super().__init__((cells.GRU(ih, hh, **options) for ih, hh in products), given.backwards)
+        pairs = given.products("rzn", (weight_ih, weight_hh, bias_ih, bias_hh))
+        super().__init__((cells.GRUCell(ih, hh, **options) for ih, hh in pairs), given.backwards)
 
 
 class LSTM(_RecurrentLayer):
@@ -183,15 +196,15 @@ class LSTM(_RecurrentLayer):
         units = width if weight_hr is None else projections[0].shape[1]
 
         def cell(
-            products: tuple[linear.Dense, ...], projection: np.ndarray | None, rows: np.ndarray | None
-        ) -> cells.LSTM:
+            pair: tuple[linear.Linear, ...], projection: np.ndarray | None, rows: np.ndarray | None
+        ) -> cells.LSTMCell:
             constants = {} if rows is None else {f"peephole_{gate}": row for gate, row in zip("ifo", rows, strict=True)}
-            dense = None if projection is None else linear.Dense(projection)
-            return cells.LSTM(products[0], products[1], constants=constants, projection=dense, **options)
+            dense = None if projection is None else linear.Linear(projection)
+            return cells.LSTMCell(pair[0], pair[1], constants=constants, projection=dense, **options)
 
-        products = given.products("ifgo", (weight_ih, weight_hh, bias_ih, bias_hh), units)
+        pairs = given.products("ifgo", (weight_ih, weight_hh, bias_ih, bias_hh), units)
         rows = given.take("peepholes", peepholes, 3, units, optional=True)
-        super().__init__(map(cell, products, projections, rows), given.backwards)
+        super().__init__(map(cell, pairs, projections, rows), given.backwards)
 
 
 class Sequential(Model):
@@ -214,59 +227,56 @@ class Sequential(Model):
     def _name(self, index: int) -> str:
         return f"{type(self._layers[index]).__name__.lower()}{index}"
 
-    def _states(self) -> dict[tuple[str, str], dict[int, tuple[int, int]]]:
-        """By (vector, suffix of its tensors' names): the directions and width of each layer that has a share."""
-        states: dict[tuple[str, str], dict[int, tuple[int, int]]] = {}
-        for vector in "hc":
-            shares = {
-                index: (len(layer._layer.cells), layer._layer.cells[0].state[vector])
-                for index, layer in enumerate(self._layers)
-                if isinstance(layer, _RecurrentLayer) and vector in layer._layer.cells[0].state
-            }
-            stacked = len({width for _, width in shares.values()}) == 1
-            for index, share in shares.items():
-                states.setdefault((vector, "" if stacked else f"_{index}"), {})[index] = share
-        return states
+    def _stacks(self) -> list["_Stack"]:
+        stacks = []
+        for vector in dict.fromkeys(vector for layer in self._layers for vector in layer._state):
+            shares = {index: layer._state[vector] for index, layer in enumerate(self._layers) if vector in layer._state}
+            widths = {width for _, width in shares.values()}
+            if len(widths) == 1:
+                stacks.append(_Stack(vector, "", {index: count for index, (count, _) in shares.items()}, *widths))
+            else:
+                stacks += [_Stack(vector, f"_{index}", {index: count}, width) for index, (count, width) in shares.items()]
+        return stacks
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph, states, width = Graph(shapes), self._states(), self._layers[0]._input_width
+    def trace(self, graph: Graph) -> None:
+        stacks, width = self._stacks(), self._layers[0]._input_width
         declared: dict[str, list[int | str]] = {"x": ["steps", "batch", width] if width else ["steps", "batch"]}
-        for (vector, suffix), shares in states.items():
-            counts, widths = zip(*shares.values(), strict=True)
-            declared[f"{vector}0{suffix}"] = [sum(counts), "batch", widths[0]]
-        sizes = graph.declare(declared | ({"lengths": ["batch"]} if states else {}))
-        x = graph.input("x", sizes["x"], "float32" if width else "int64")
-        initial = {(v, s): graph.input(f"{v}0{s}", sizes[f"{v}0{s}"], optional=True) for v, s in states}
-        steps = sizes["x"][0]
-        lengths = graph.input("lengths", sizes["lengths"], "int64", optional=True, fill=steps) if states else None
-
-        with graph.body() as outputs:
-            others: list[dict[str, Expr]] = [{} for _ in self._layers]
-            lengths = graph.checked("lengths", "length", lengths, steps) if states else None
-            for key, shares in states.items():
-                start = 0
-                for index, (count, _) in shares.items():
-                    share = relax.op.strided_slice(initial[key], [0], [start], [start + count], assume_inbound=True)
-                    others[index] |= {f"{key[0]}0": share, "lengths": lengths}
-                    start += count
-            results = []
-            for index, layer in enumerate(self._layers):
-                if states and isinstance(layer, Embedding):
-                    x = _without_padding(graph, x, lengths)
-                results.append(layer._apply(graph, self._name(index), x, **others[index]))
-                x = results[-1]["y"]
-            outputs["y"] = _without_padding(graph, x, lengths) if states and isinstance(layer, Dense) else x
-            for (vector, suffix), shares in states.items():
-                outputs[f"{vector}_n{suffix}"] = graph.emit(
-                    relax.op.concat([results[i][f"{vector}_n"] for i in shares])
-                )
-        return graph
+        declared |= {stack.input: [sum(stack.directions.values()), "batch", stack.width] for stack in stacks}
+        shapes = graph.declare(declared | ({"lengths": ["batch"]} if stacks else {}))
+        x, lengths = graph.input("x", shapes["x"], "float32" if width else "int64"), None
+        states: list[dict[str, Tensor]] = [{} for _ in self._layers]
+        for stack in stacks:
+            initial = graph.input(stack.input, shapes[stack.input], optional=True)
+            for index, share in zip(stack.directions, shaping.split(initial, 0, list(stack.directions.values())), strict=True):
+                states[index][stack.vector] = share
+        if stacks:
+            lengths = graph.input("lengths", shapes["lengths"], "int64", optional=True, fill=x.shape[0])
+            lengths = indexing.checked(lengths, "length", x.shape[0])
+        for index, layer in enumerate(self._layers):
+            with graph.labelled(self._name(index)):
+                x = layer._apply(x, states[index], lengths)
+        graph.outputs["y"] = x if self._layers[-1]._state else _without_padding(x, lengths)
+        for stack in stacks:
+            graph.outputs[stack.output] = shaping.concat([states[index][stack.vector] for index in stack.directions])
 
 
-def _without_padding(graph: Graph, x: Expr, lengths: Expr) -> Expr:
+class _Stack(NamedTuple):
+    """One vector of several layers, as one input and one output."""
+
+    vector: str
+    suffix: str
+    directions: dict[int, int]  # of each layer, by its place
+    width: int
+
+    @property
+    def input(self) -> str:
+        return f"{self.vector}0{self.suffix}"
+
+    @property
+    def output(self) -> str:
+        return f"{self.vector}_n{self.suffix}"
+
+
+def _without_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
     """Zeroes what lies beyond each row's length: ids, which may be anything there, and a dense layer's bias."""
-
-    def masked(x: te.Tensor, lengths: te.Tensor) -> te.Tensor:
-        return te.compute(x.shape, lambda *i: tirx.Select(i[0] < lengths[i[1]], x[i], tirx.const(0, x.dtype)))
-
-    return graph.builder.emit_te(masked, x, lengths)
+    return x if lengths is None else arithmetic.where(indexing.positions(x, 0) < shaping.along(lengths, 1, x.ndim), x, 0)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tvm_rnn import records
+from tvm_rnn.compiler import records
 from tvm_rnn.errors import Error
 
 

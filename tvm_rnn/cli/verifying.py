@@ -12,7 +12,7 @@ from tvm_rnn.cli.report import Report, chart, check_plot, table
 from tvm_rnn.cli.running import made_up_inputs, named, read_arrays
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.files import scratch_folder
-from tvm_rnn.graph import Model
+from tvm_rnn.model.source import Model
 from tvm_rnn.runtime import library as library_format
 from tvm_rnn.runtime.inputs import all_sizes, checked_inputs
 

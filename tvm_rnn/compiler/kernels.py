@@ -1,114 +1,88 @@
-"""Schedules every call of a model, with the tuning record that fits it or else the defaults."""
+"""Schedules every call of a program, with the tuning record that fits it or else the defaults."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
-from tvm_rnn import records
-from tvm_rnn.compiler.calls import Buffer, CallList, FusedCall, SiteCall, Tensor
+from tvm_rnn.compiler import formulas, records
 from tvm_rnn.compiler.options import Options
+from tvm_rnn.compiler.program import Buffer, FusedCall, OperatorCall, Program, Statement
 from tvm_rnn.errors import Error, mismatch, one_of
-from tvm_rnn.graph import Dim, Site, simplified
-from tvm_rnn.ops.linear import Dense, Embedding
-from tvm_rnn.ops.recurrent import Recurrent
-from tvm_rnn.schedules import generic, operators
-from tvm_rnn.schedules.lowering import substitute
-from tvm_rnn.schedules.routine import Layout, Program, Signature
+from tvm_rnn.model.sizes import simplified
+from tvm_rnn.ops.base import Shape
+from tvm_rnn.schedules import operators
+from tvm_rnn.schedules.routine import Arena, Functions, Signature
 from tvm_rnn.schedules.settings import Choices, Settings
 
+Logs = Sequence[Sequence[records.Record]]  # searched in order
 
-class Step(NamedTuple):
-    """One call in the library's entry function."""
+
+class Invocation(NamedTuple):
+    """A kernel, and what it takes after the tensors that it reads and writes."""
 
     symbol: str
-    arguments: Sequence[Buffer | Layout | Dim | None]  # a site's kernel also takes the call's context
-    call: SiteCall | None = None
+    sizes: Shape
+    own: Sequence[Arena | Buffer] = ()  # an operator's constants and scratch. It also takes the call's context.
 
 
 @dataclass
 class Scheduled:
-    program: Program = field(default_factory=Program)
-    steps: list[Step] = field(default_factory=list)
+    functions: Functions = field(default_factory=Functions)
+    invocations: dict[Statement, Invocation] = field(default_factory=dict)
     layers: list[dict[str, Any]] = field(default_factory=list)  # what `inspect` reports
     spaces: list[Mapping[str, Sequence[int | str]]] = field(default_factory=list)  # each layer's options
 
 
-def workload(site: Site, options: Options) -> records.Workload | None:
-    """The key of a site's tuning records, if it has anything to tune."""
-    operator, batch = site.operator, site.integers[-1]
-    if isinstance(operator, Recurrent):
-        cell = operator.cells[0]
-        kind, widths = cell.kind, [cell.input_width if cell.input else 0, cell.units, cell.state["h"]]
-    elif isinstance(operator, Dense):
-        kind, widths = "dense", list(operator.weight.shape[::-1])
-    elif isinstance(operator, Embedding):
-        kind, widths, batch = "embedding", [operator.table.shape[1]], None
-    else:
+def workload(call: OperatorCall, options: Options) -> records.Workload | None:
+    """The key of a call's tuning records, if it has anything to tune."""
+    if (key := call.operator.tuning_key) is None:
         return None
+    steps, batch = call.sizes[0], call.sizes[-1] if key.batched else None
     return {
-        "operator": kind,
-        "widths": widths,
+        "operator": key.kind,
+        "widths": key.widths,
         "batch": "any" if not isinstance(batch, int) else "one" if batch <= 1 else "few" if batch < 8 else "many",
-        "single_step": isinstance(site.integers[0], int) and site.integers[0] <= 1,
-        "precision": "fp32" if site.name in options.keep_fp32 else options.precision,
+        "single_step": isinstance(steps, int) and steps <= 1,
+        "precision": "fp32" if call.label.name in options.keep_fp32 else options.precision,
         "threads": options.threads,
         "core": options.target.core,
     }
 
 
-def check_keep_fp32(calls: CallList, options: Options) -> None:
-    names = [call.site.name for call in calls.calls if isinstance(call, SiteCall) and workload(call.site, options)]
+def check_keep_fp32(program: Program, options: Options) -> None:
+    names = [call.label.name for call in program.calls if call.operator.tuning_key]
     for name in options.keep_fp32:
         if name not in names:
             raise mismatch("a layer in keep_fp32", one_of(dict.fromkeys(names)), repr(name))
 
 
-def schedule(calls: CallList, options: Options, logs: Sequence[Sequence[records.Record]]) -> Scheduled:
-    """`logs` are searched in order."""
-    check_keep_fp32(calls, options)
+def schedule(program: Program, options: Options, logs: Logs) -> Scheduled:
+    check_keep_fp32(program, options)
     result = Scheduled()
-    for call in calls.calls:
-        result.steps.append(
-            _site(call, options, logs, result) if isinstance(call, SiteCall) else _fused(call, options, result)
-        )
+    for statement in program.walk():
+        if isinstance(statement, OperatorCall):
+            result.invocations[statement] = _operator(statement, options, logs, result)
+        elif isinstance(statement, FusedCall):
+            function, sizes = formulas.kernel(statement, options.target.machine)
+            result.invocations[statement] = Invocation(result.functions.add("fused", function, True).name_hint, sizes)
     return result
 
 
-def _site(call: SiteCall, options: Options, logs: Sequence[Sequence[records.Record]], result: Scheduled) -> Step:
-    site, key = call.site, workload(call.site, options)
+def _operator(call: OperatorCall, options: Options, logs: Logs, result: Scheduled) -> Invocation:
+    name, key = call.label.name, workload(call, options)
     record = next(filter(None, (records.best(log, key) for log in logs)), None) if key else None
     choices = Choices(record.choices if record else {})
     settings = Settings(options.target.machine, key["precision"] if key else "fp32", options.threads, choices)
-    signature = Signature(list(call.inputs), list(call.outputs), site.integers)
     try:
-        kernel = operators.schedule(site.operator, signature, settings, result.program)
+        kernel = operators.schedule(call.operator, Signature(call.outputs, call.sizes), settings, result.functions)
     except Error as error:
-        raise Error(f"{site.name}: {error}") from None
-    if stale := [name for name, made in choices.made.items() if choices.given.get(name, made) != made]:
-        warnings.warn(f"{site.name}: its record's {', '.join(stale)} no longer applies: tune again", stacklevel=2)
+        raise Error(f"{name}: {error}") from None
+    if stale := [choice for choice, made in choices.made.items() if choices.given.get(choice, made) != made]:
+        warnings.warn(f"{name}: its record's {', '.join(stale)} no longer applies: tune again", stacklevel=2)
     if key:
         origin = record.origin if record else "default"
-        result.layers.append({"name": site.name, "workload": key, "schedule": origin, "choices": choices.made})
+        result.layers.append({"name": name, "workload": key, "schedule": origin, "choices": choices.made})
         result.spaces.append(choices.space)
-    symbol = result.program.add("kernel", kernel.function, exported=True).name_hint
-    scratch = Buffer([kernel.scratch], "uint8")
-    return Step(
-        symbol, [*call.inputs.values(), *call.outputs.values(), kernel.constants, scratch, *site.integers], call
-    )
-
-
-def _fused(call: FusedCall, options: Options, result: Scheduled) -> Step:
-    sizes = call.sizes()
-    function, intermediates = generic.schedule(call.function, options.target.machine)
-    implicit = [name for name in sizes if not any(name.same_as(parameter) for parameter in call.function.params)]
-    function = tirx.PrimFunc([*function.params, *implicit], function.body).with_attr("tirx.noalias", True)
-    scratch = [
-        Buffer([simplified(substitute(dim, sizes)) for dim in buffer.shape], str(buffer.dtype))
-        for buffer in intermediates
-    ]
-    symbol = result.program.add("fused", function, exported=True).name_hint
-    arguments = [argument.buffer if isinstance(argument, Tensor) else argument for argument in call.arguments]
-    return Step(symbol, [*arguments, *scratch, *(sizes[name] for name in implicit)])
+    symbol = result.functions.add("kernel", kernel.function, exported=True).name_hint
+    return Invocation(symbol, call.sizes, [kernel.constants, Buffer(simplified(kernel.scratch))])

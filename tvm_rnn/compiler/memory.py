@@ -1,75 +1,77 @@
 """Decides where every buffer lives: with the caller, among the constants, or in a reused slot of the workspace."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvm_rnn.compiler.calls import Buffer, CallList
-from tvm_rnn.compiler.kernels import Step
-from tvm_rnn.graph import typical
-from tvm_rnn.schedules.routine import Layout
+import numpy as np
+
+from tvm_rnn.compiler.kernels import Invocation
+from tvm_rnn.compiler.program import Buffer, Program, Repeat, State, Statement, Update, View
+from tvm_rnn.model.sizes import equals, typical
+from tvm_rnn.schedules.routine import Arena
+
+Item = Buffer | Arena
 
 
 @dataclass
-class Memory:
-    places: dict[Buffer | Layout, tuple[str, int]] = field(default_factory=dict)  # (area, index or offset)
+class Placement:
+    places: dict[Item, tuple[str, int]] = field(default_factory=dict)  # (area, index or offset)
     slots: list[list[Buffer]] = field(default_factory=list)  # each as large as the largest buffer that uses it
     stand_ins: dict[int, int] = field(default_factory=dict)  # the slot that replaces an input that may be absent
-    written: list[list[Buffer]] = field(default_factory=list)  # by each step, for later steps or for the caller
-    skipped: dict[int, int] = field(default_factory=dict)  # by step, the output that is its only purpose
+    skippable: dict[Buffer, int] = field(default_factory=dict)  # outputs whose statements serve nothing else
     data: bytearray = field(default_factory=bytearray)
 
 
-def plan(calls: CallList, steps: list[Step], kept: Iterable[Buffer], optional: Iterable[int]) -> Memory:
-    """`kept` buffers are read after the last step, and the `optional` inputs may be absent."""
-    memory = Memory({buffer: ("input", index) for index, buffer in enumerate(calls.inputs)})
+def plan(program: Program, invocations: Mapping[Statement, Invocation], optional: Iterable[int]) -> Placement:
+    """The `optional` inputs may be absent."""
+    placement = Placement({buffer: ("input", index) for index, buffer in enumerate(program.inputs)})
+    placement.places |= {state: ("state", index) for index, state in enumerate(program.states)}
     for index in optional:
-        memory.stand_ins[index] = len(memory.slots)
-        memory.slots.append([calls.inputs[index]])
-    outputs = [tensor.buffer for tensor in calls.outputs.values()]
-    uses = [[a for a in step.arguments if isinstance(a, Buffer | Layout)] for step in steps] + [[*outputs, *kept]]
-    _store_constants(memory, [item for used in uses for item in used])
-    for index, buffer in enumerate(outputs):
-        memory.places.setdefault(buffer, ("output", index))
+        placement.stand_ins[index] = len(placement.slots)
+        placement.slots.append([program.inputs[index]])
+    uses = _uses(program.statements, invocations, set())
+    updates = [view for statement in program.walk() if isinstance(statement, Update) for view in statement.reads]
+    uses.append(list(_buffers([*(output.view for output in program.outputs.values()), *updates])))
+    _store_constants(placement, [item for used in uses for item in used])
+    for index, (_, view, size, _) in enumerate(program.outputs.values()):
+        if equals(view.offset, 0) and equals(size, view.buffer.bytes):
+            placement.places.setdefault(view.buffer, ("output", index))
+    _share_slots(placement, uses)
+    placement.skippable = _skippable(program, placement)
+    return placement
 
+
+def _buffers(views: Iterable[View]) -> Iterator[Buffer]:
+    for view in views:
+        yield view.buffer
+        if isinstance(view.buffer, State):
+            yield from _buffers([view.buffer.initial])
+
+
+def _uses(statements: Sequence[Statement], invocations: Mapping[Statement, Invocation], seen: set[Item]) -> list[list[Item]]:
+    """What each statement touches, in order. What a loop takes from outside is still needed when a pass ends."""
+    uses = []
+    for statement in statements:
+        own = invocations[statement].own if statement in invocations else ()
+        uses.append([*_buffers([*statement.reads, *statement.writes]), *own])
+        seen.update(uses[-1])
+        earlier = set(seen) if isinstance(statement, Repeat) else set()
+        inner = [used for body in statement.bodies for used in _uses(body, invocations, seen)]
+        uses += [*inner, [item for used in (uses[-1], *inner) for item in used if item in earlier]]
+    return uses
+
+
+def _share_slots(placement: Placement, uses: Sequence[Sequence[Item]]) -> None:
     last_use = {item: position for position, used in enumerate(uses) for item in used}
     free: list[int] = []
     for position, used in enumerate(uses):
         buffers = [item for item in dict.fromkeys(used) if isinstance(item, Buffer)]
         for buffer in buffers:
-            if buffer not in memory.places:
-                memory.places[buffer] = "slot", _take_slot(memory.slots, free, buffer)
-        places = [memory.places[buffer] for buffer in buffers if last_use[buffer] == position]
+            if buffer not in placement.places:
+                placement.places[buffer] = "slot", _take_slot(placement.slots, free, buffer)
+        places = [placement.places[buffer] for buffer in buffers if last_use[buffer] == position]
         free += [slot for area, slot in places if area == "slot"]
-
-    seen = set(calls.inputs)
-    for position, used in enumerate(uses[:-1]):
-        new = [item for item in dict.fromkeys(used) if isinstance(item, Buffer) and item not in seen]
-        seen.update(new)
-        memory.written.append([buffer for buffer in new if buffer.data is None and last_use[buffer] > position])
-    counts = Counter(item for used in uses for item in used)
-    for position, written in enumerate(memory.written):
-        if len(written) == 1 and counts[written[0]] == 2 and written[0] in outputs:  # its step, and the caller
-            memory.skipped[position] = outputs.index(written[0])
-    return memory
-
-
-def _store_constants(memory: Memory, items: list[Buffer | Layout]) -> None:
-    everything, starts = Layout(), {}
-    for item in dict.fromkeys(items):
-        layout = item if isinstance(item, Layout) else Layout()
-        if isinstance(item, Buffer):
-            if item.data is None:
-                continue
-            layout.store(item.data)
-        digest = tuple((offset, hashlib.sha256(array.tobytes()).digest()) for offset, array in layout.constants)
-        if digest not in starts:
-            starts[digest] = everything.include(layout)
-        memory.places[item] = "constant", starts[digest]
-    memory.data = bytearray(everything.size)
-    for offset, array in everything.constants:
-        memory.data[offset : offset + array.nbytes] = array.tobytes()
 
 
 def _take_slot(slots: list[list[Buffer]], free: list[int], buffer: Buffer) -> int:
@@ -82,3 +84,32 @@ def _take_slot(slots: list[list[Buffer]], free: list[int], buffer: Buffer) -> in
     free.remove(slot)
     slots[slot].append(buffer)
     return slot
+
+
+def _skippable(program: Program, placement: Placement) -> dict[Buffer, int]:
+    needed = {buffer for statement in program.walk() for buffer in _buffers(statement.reads)}
+    needed.update(view.buffer for statement in program.walk() if statement.writes[1:] for view in statement.writes)
+    own = {}
+    for index, output in enumerate(program.outputs.values()):
+        if placement.places[output.view.buffer] == ("output", index):
+            own[output.view.buffer] = index
+        else:
+            needed.update(_buffers([output.view]))
+    return {buffer: index for buffer, index in own.items() if buffer not in needed}
+
+
+def _store_constants(placement: Placement, items: list[Item]) -> None:
+    everything, starts = Arena(), {}
+    for item in dict.fromkeys(items):
+        arena = item if isinstance(item, Arena) else Arena()
+        if isinstance(item, Buffer):
+            if item.data is None:
+                continue
+            arena.store(np.ascontiguousarray(item.data))
+        digest = tuple((offset, hashlib.sha256(array.tobytes()).digest()) for offset, array in arena.constants)
+        if digest not in starts:
+            starts[digest] = everything.include(arena)
+        placement.places[item] = "constant", starts[digest]
+    placement.data = bytearray(everything.size)
+    for offset, array in everything.constants:
+        placement.data[offset : offset + array.nbytes] = array.tobytes()

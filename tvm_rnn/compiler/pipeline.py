@@ -8,14 +8,19 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvm_rnn import files, records
+from tvm_rnn import files
+from tvm_rnn.compiler import records
 from tvm_rnn.compiler import kernels
-from tvm_rnn.compiler.calls import CallList, flatten
-from tvm_rnn.compiler.interface import Interface
-from tvm_rnn.compiler.link import link
+from tvm_rnn.compiler import passes
+from tvm_rnn.compiler.lowering import lower
+from tvm_rnn.compiler.program import Program
+from tvm_rnn.compiler.linking.interface import Interface
+from tvm_rnn.compiler.linking.link import link
 from tvm_rnn.compiler.options import Options, checked_options, choose_target
-from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.graph import Model, UnknownShapeError, in_turn
+from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.refusals import FreeSizeError
+from tvm_rnn.model.source import Model, in_turn
 
 
 def build(
@@ -75,7 +80,7 @@ class Prepared(NamedTuple):
 def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> Prepared:
     folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
     own = records.read(folder)
-    prepared = schedule(call_list(model, options), options, [own, records.read(records.SHIPPED_FOLDER)])
+    prepared = schedule(program_of(model, options), options, [own, records.read(records.SHIPPED_FOLDER)])
     workloads = [layer["workload"] for layer in prepared.scheduled.layers]
     if not any(records.best(own, workload) for workload in workloads):
         # The default folder may be for other things, so it is mentioned only if this model was tuned for this core.
@@ -87,14 +92,20 @@ def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> 
     return prepared
 
 
-def call_list(model: Model, options: Options) -> CallList:
+def program_of(model: Model, options: Options) -> Program:
     if not isinstance(model, Model):
         raise mismatch("model", "a layer, an operator, or the result of read or from_torch", type(model).__name__)
-    return flatten(model.trace(options.shapes), options.outputs)
+    model.trace(graph := Graph(options.shapes))
+    for name in options.outputs or ():
+        if name not in graph.outputs:
+            raise mismatch("a name in outputs", one_of(graph.outputs), repr(name))
+    graph.outputs = {name: x for name, x in graph.outputs.items() if name in (options.outputs or graph.outputs)}
+    passes.optimize(graph)
+    return lower(graph)
 
 
-def schedule(calls: CallList, options: Options, logs: Sequence[Sequence[records.Record]]) -> Prepared:
-    interface, scheduled, target = Interface(calls), kernels.schedule(calls, options, logs), options.target
+def schedule(program: Program, options: Options, logs: kernels.Logs) -> Prepared:
+    interface, scheduled, target = Interface(program), kernels.schedule(program, options, logs), options.target
     manifest = interface.manifest() | {
         "target": {
             "architecture": target.architecture,
@@ -111,10 +122,12 @@ def schedule(calls: CallList, options: Options, logs: Sequence[Sequence[records.
 
 @contextmanager
 def explained(model: Model, options: Options) -> Iterator[None]:
-    """Takes a turn at TVM, and gives its complaints as one message, with the `shapes` to pass if those would help."""
+    """Takes a turn at TVM, gives its complaints as one message, and adds the `shapes` to pass where those would help."""
     try:
         with in_turn():
             yield
+    except FreeSizeError as error:
+        raise Error(f"{error}{_shapes_hint(model, options)}") from None
     except Error:
         raise
     except OSError as error:
@@ -122,9 +135,8 @@ def explained(model: Model, options: Options) -> Iterator[None]:
     except Exception as error:
         if environ.get("TVM_BACKTRACE") == "1":
             raise
-        silent = "a shape depends on values" if isinstance(error, UnknownShapeError) else repr(error)
-        reason = str(error).strip().partition("\n")[0] or silent
-        raise Error(f"cannot compile the model: {reason}{_shapes_hint(model, options)}") from error
+        reason = str(error).strip().partition("\n")[0] or repr(error)
+        raise Error(f"cannot compile the model: {reason}") from error
 
 
 def _shapes_hint(model: Model, options: Options) -> str:
@@ -134,5 +146,5 @@ def _shapes_hint(model: Model, options: Options) -> str:
         if name not in options.shapes and any(isinstance(dim, str) for dim in shape)
     }
     flags = " ".join(f"--shapes {name}={','.join(map(str, shape))}" for name, shape in free.items())
-    hint = f". Its free dimensions may have to be fixed: pass your sizes as in shapes={free}, or {flags}"
+    hint = f". Fix the free dimensions: pass your sizes as in shapes={free}, or {flags}"
     return hint if free else ""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tvm_rnn.devices.cache import cached
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.toolchain import package_folder, zig
+from tvm_rnn.target.toolchain import package_folder, zig
 
 SOURCE = Path(__file__).with_name("server.c")
 AARCH64_ROOT = Path("/usr/aarch64-linux-gnu")

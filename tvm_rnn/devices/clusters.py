@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tvm_rnn import cores
-from tvm_rnn.cores import Part
+from tvm_rnn.target import cores
+from tvm_rnn.target.cores import Part
 
 CLUSTERS = "big", "little"
 

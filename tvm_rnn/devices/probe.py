@@ -16,7 +16,7 @@ from tvm_rnn.devices.link import Handle, Link
 from tvm_rnn.devices.memory import RemoteMemory
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.runtime.cpu import AT_HWCAP, AT_HWCAP2, Cpu, aarch64_cpu, x86_cpu
-from tvm_rnn.toolchain import link_freestanding
+from tvm_rnn.target.toolchain import link_freestanding
 
 SOURCE = Path(__file__).with_name("probe.c")
 TRIPLES = {"aarch64": "aarch64-unknown-linux-android24", "x86_64": "x86_64-linux-gnu"}  # Android's code suits Linux

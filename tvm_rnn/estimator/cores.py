@@ -12,7 +12,8 @@ Each figure is marked with where it comes from:
 from enum import IntFlag, auto
 from typing import NamedTuple
 
-from tvm_rnn import cores, targets
+from tvm_rnn.target import cores
+from tvm_rnn.target import targets
 from tvm_rnn.errors import mismatch
 
 KB = 1024

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tvm_rnn import devices, files, targets
+from tvm_rnn import devices, files
+from tvm_rnn.target import targets
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.estimator import native
 from tvm_rnn.estimator.pricing import Estimate, mean, price

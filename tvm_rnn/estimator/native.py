@@ -3,7 +3,8 @@
 import platform
 from pathlib import Path
 
-from tvm_rnn import devices, toolchain
+from tvm_rnn import devices
+from tvm_rnn.target import toolchain
 
 _HERE = Path(__file__).parent
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_rnn.errors import mismatch, one_of
 from tvm_rnn.files import MODEL_SUFFIXES, as_path
-from tvm_rnn.graph import Model, in_turn
+from tvm_rnn.model.source import Model, in_turn
 
 
 def read(path: str | PathLike[str]) -> Model:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import Expr
 
+from tvm_rnn.ops.approximations import call
+
 
 def real(value: float) -> Expr:
     return tirx.const(value, "float32")
@@ -31,9 +33,9 @@ _FORMULAS: dict[str, tuple[Callable[[Expr, float, float], Expr], float, float]] 
     "thresholded_relu": (lambda x, a, b: tirx.Select(x <= real(a), real(0), x), 1, 0),
     "scaled_tanh": (lambda x, a, b: tirx.tanh(x * real(b)) * real(a), 1, 1),
     "hard_sigmoid": (lambda x, a, b: clamp(x * real(a) + real(b), 0, 1), 0.2, 0.5),
-    "elu": (lambda x, a, b: tirx.Select(x < 0, (tirx.exp(x) - 1) * real(a), x), 1, 0),
+    "elu": (lambda x, a, b: tirx.Select(x < 0, call("expm1", x) * real(a), x), 1, 0),
     "softsign": (lambda x, a, b: x / (tirx.abs(x) + 1), 0, 0),
-    "softplus": (lambda x, a, b: tirx.max(x, real(0)) + tirx.log(tirx.exp(-tirx.abs(x)) + 1), 0, 0),
+    "softplus": (lambda x, a, b: tirx.max(x, real(0)) + call("log1p", call("exp", -tirx.abs(x))), 0, 0),
 }
 NAMES = tuple(_FORMULAS)
 

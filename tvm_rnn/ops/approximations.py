@@ -1,7 +1,8 @@
 """float32 mathematics without the C library, in operations that every vector unit has.
 
 TVM turns tanh, exp and their kin into scalar calls to libm. These stand in for them once loops are
-vectorised, so each takes a scalar or a vector. All of them return NaN for NaN.
+vectorised, so each takes a scalar or a vector. All of them return NaN for NaN, and keep their relative
+accuracy for tiny results. Only `sigmoid`, which the cells' gates use, trades that for speed.
 
 Each takes `keep`, which stores a value and gives a load of it. That keeps expressions small when functions nest.
 """
@@ -9,6 +10,7 @@ Each takes `keep`, which stores a value and gives a load of it. That keeps expre
 import math
 from collections.abc import Callable, Sequence
 
+import tvm
 from tvm import tirx
 from tvm.ir import Expr
 
@@ -19,6 +21,12 @@ _TANH_P = (1.0, 0.13452858, 0.0035816429, 2.2066935e-05, 1.5489624e-08)
 _TANH_Q = (1.0, 0.4678619, 0.026202338, 0.00034279836, 8.6237145e-07)
 # Here the fit first rounds to 1. Stopping at it keeps |tanh| <= 1, and lets a saturated gate be exactly 0 or 1.
 _TANH_LIMIT, _TANH_LIMIT_BY_POWERS = 8.073825, 7.92102
+
+# P in `erfc`: the Chebyshev fit of Numerical Recipes, with a relative error of 1.2e-7.
+_ERFC = (
+    *(-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806),
+    *(0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277),
+)
 
 # Adding this leaves a float's nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
@@ -98,6 +106,16 @@ def exp(keep: Keep, x: Expr) -> Expr:
     return series * _from_bits((half + 127) << 23) * _from_bits((whole - half + 127) << 23)
 
 
+def expm1(keep: Keep, x: Expr) -> Expr:
+    x = keep(x)
+    series = x * _polynomial(x, [1 / math.factorial(i) for i in range(1, 9)])
+    return tirx.Select(tirx.abs(x) < 0.5, series, exp(keep, x) - 1)
+
+
+def logistic(keep: Keep, x: Expr) -> Expr:
+    return _like(x, 1) / (exp(keep, -x) + 1)
+
+
 def log(keep: Keep, x: Expr) -> Expr:
     """n log 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1."""
     x = keep(x)
@@ -107,6 +125,14 @@ def log(keep: Keep, x: Expr) -> Expr:
     result = n.astype(_type(x, "float32")) * math.log(2) + s * _polynomial(s * s, [2 / i for i in (1, 3, 5, 7, 9)])
     outside = tirx.Select(x >= 0, _like(x, -math.inf), _like(x, math.nan))
     return tirx.Select(x > 0, tirx.Select(x < _like(x, math.inf), result, x), outside)
+
+
+def log1p(keep: Keep, x: Expr) -> Expr:
+    """The logarithm of the rounded sum, plus the slope there times what the rounding lost."""
+    x = keep(x)
+    total = keep(x + 1)
+    correction = (x - keep(total - 1)) / total
+    return log(keep, total) + tirx.Select(tirx.abs(x) < 1, correction, _like(x, 0))
 
 
 def power(keep: Keep, x: Expr, y: Expr) -> Expr:
@@ -121,13 +147,19 @@ def power(keep: Keep, x: Expr, y: Expr) -> Expr:
     return tirx.Select(tirx.abs(y) <= 0, _like(x, 1), tirx.Select(x < 0, negative, size))
 
 
-def erf(keep: Keep, x: Expr) -> Expr:
-    """Abramowitz and Stegun's formula 7.1.26."""
+def erfc(keep: Keep, x: Expr) -> Expr:
+    """t exp(P(t) - x²) with t = 1 / (1 + |x| / 2), a form whose relative error is even over the whole tail."""
     x = keep(x)
-    t = keep(_like(x, 1) / (tirx.abs(x) * 0.3275911 + 1))
-    tail = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(keep, -x * x)
-    size = keep(_like(x, 1) - tail)
-    return tirx.Select(x < 0, -size, size)
+    t = keep(_like(x, 1) / (tirx.abs(x) * 0.5 + 1))
+    tail = keep(t * exp(keep, _polynomial(t, _ERFC) - x * x))
+    return tirx.Select(x < 0, _like(x, 2) - tail, tail)
+
+
+def erf(keep: Keep, x: Expr) -> Expr:
+    x = keep(x)
+    terms = [2 / math.sqrt(math.pi) * (-1) ** i / (math.factorial(i) * (2 * i + 1)) for i in range(7)]
+    size = keep(_like(x, 1) - erfc(keep, tirx.abs(x)))
+    return tirx.Select(tirx.abs(x) < 0.625, x * _polynomial(x * x, terms), tirx.Select(x < 0, -size, size))
 
 
 def sin(keep: Keep, x: Expr, half_turns: float = 0) -> Expr:
@@ -151,8 +183,47 @@ def atan(keep: Keep, x: Expr) -> Expr:
     return x * _polynomial(x * x, [8 * (-1) ** i / (2 * i + 1) for i in range(5)])
 
 
-BY_NAME: dict[str, Callable[..., Expr]] = {"pow": power} | {
-    function.__name__: function for function in (exp, log, erf, sin, cos, atan)
-}
+def atan2(keep: Keep, y: Expr, x: Expr) -> Expr:
+    """From the angle to the horizontal axis. Sign bits decide the quadrant, so that zeros of either sign are right."""
+    y, x = keep(y), keep(x)
+    rise, run = keep(tirx.abs(y)), keep(tirx.abs(x))
+    diagonal = tirx.Select(rise <= 0, _like(x, 0), _like(x, 1))  # for 0 / 0, and for two infinities
+    acute = keep(atan(keep, tirx.Select(tirx.EQ(rise, run), diagonal, rise / run)))
+    size = keep(tirx.Select(_bits(x) < 0, _like(x, math.pi) - acute, acute))
+    return tirx.Select(_bits(y) < 0, -size, size)
+
+
+def maximum(keep: Keep, x: Expr, y: Expr) -> Expr:
+    x, y = keep(x), keep(y)
+    return tirx.Select(tirx.EQ(y, y), tirx.Max(x, y), y)
+
+
+def minimum(keep: Keep, x: Expr, y: Expr) -> Expr:
+    x, y = keep(x), keep(y)
+    return tirx.Select(tirx.EQ(y, y), tirx.Min(x, y), y)
+
+
+def nearest(keep: Keep, x: Expr) -> Expr:
+    return tirx.nearbyint(x)  # which TVM would not vectorise
+
+
+_FUNCTIONS = exp, expm1, logistic, log, log1p, power, erf, erfc, sin, cos, atan, atan2, maximum, minimum, nearest
+BY_NAME: dict[str, Callable[..., Expr]] = {function.__name__: function for function in _FUNCTIONS}
 # These are scale * tanh(scale * x) + offset.
 BY_TANH = {"tanh": (1, 0), "sigmoid": (0.5, 0.5)}
+
+
+def register(name: str) -> str:
+    """Tells TVM of a pure function that applies lane by lane."""
+    tvm.get_global_func("ir.RegisterOp")(name, name)
+    tvm.ir.register_op_attr(name, "TVectorizable", True)
+    tvm.ir.register_op_attr(name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    return name
+
+
+_STAND_INS = {name: register(f"tirx.tvm_rnn.{name}") for name in (*BY_NAME, *BY_TANH)}
+
+
+def call(name: str, *operands: Expr) -> Expr:
+    """Stands for one of these functions until the loops are vectorised."""
+    return tirx.call_intrin(operands[0].ty, _STAND_INS[name], *operands)

@@ -13,7 +13,7 @@ from tvm import te, tirx
 from tvm.ir import Expr
 
 from tvm_rnn.ops.activations import SIGMOID, TANH, Activation, clip, real
-from tvm_rnn.ops.linear import Dense
+from tvm_rnn.ops.linear import Linear
 
 Unit = tuple[Expr, Expr]  # a sequence, and a place in its vectors
 
@@ -29,8 +29,10 @@ class Step:
         self.defined: dict[str, te.Tensor] = {}
 
     def __getitem__(self, name: str) -> te.Tensor:
-        if name in self.defined:
-            return self.defined[name]
+        return self.defined[name] if name in self.defined else self.old(name)
+
+    def old(self, name: str) -> te.Tensor:
+        """A vector as it was when this phase began."""
         return self.read.setdefault(name, te.placeholder((self.rows, self.padded), name=f"old_{name}"))
 
     def define(self, name: str, unit: Callable[[Unit], Expr]) -> None:
@@ -46,7 +48,7 @@ class Step:
 
 class Phase(NamedTuple):
     source: str  # the vector that is multiplied
-    dense: Dense
+    dense: Linear
     gates: int
     update: Callable[[Step], None]
 
@@ -55,8 +57,8 @@ class Phase(NamedTuple):
 class Cell:
     """The weights of one direction. Gates are blocks of rows, in the order that each subclass gives."""
 
-    input: Dense | None  # None when the input arrives already multiplied
-    hidden: Dense
+    input: Linear | None  # None when the input arrives already multiplied
+    hidden: Linear
     clip: float | None = None  # bounds the argument of every gate's activation
     activation: Activation = TANH
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # vectors that a step reads by name
@@ -65,7 +67,7 @@ class Cell:
 
     @property
     def kind(self) -> str:
-        return type(self).__name__.lower()
+        return type(self).__name__.lower().removesuffix("cell")
 
     @property
     def units(self) -> int:
@@ -76,16 +78,24 @@ class Cell:
         return self.gates * self.units if self.input is None else self.input.weight.shape[1]
 
     @property
+    def width(self) -> int:
+        return self.hidden.weight.shape[1]
+
+    @property
     def state(self) -> dict[str, int]:
-        """The width of each vector that passes from step to step."""
-        return {"h": self.hidden.weight.shape[1]}
+        """The width of each vector that passes from step to step. The first is also the cell's output."""
+        return {"h": self.width}
+
+    @property
+    def output(self) -> str:
+        return next(iter(self.state))
 
     def phases(self) -> list[Phase]:
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class RNN(Cell):
+class RNNCell(Cell):
     """h = activation(W x + U h)"""
 
     def phases(self) -> list[Phase]:
@@ -96,7 +106,7 @@ class RNN(Cell):
 
 
 @dataclass(frozen=True, eq=False)
-class GRU(Cell):
+class GRUCell(Cell):
     """Gates z, r, n.
 
     z, r = gate_activation(W x + U h)
@@ -118,8 +128,8 @@ class GRU(Cell):
         if self.reset_after:
             return [Phase("h", self.hidden, 3, self._reset_after)]
         weight, bias, split = self.hidden.weight, self.hidden.bias, 2 * self.units
-        gates = Dense(weight[:split], None if bias is None else bias[:split])
-        candidate = Dense(weight[split:], None if bias is None else bias[split:])
+        gates = Linear(weight[:split], None if bias is None else bias[:split])
+        candidate = Linear(weight[split:], None if bias is None else bias[split:])
         return [Phase("h", gates, 2, self._reset_state), Phase("reset_h", candidate, 1, self._reset_before)]
 
     def _reset_after(self, step: Step) -> None:
@@ -146,7 +156,7 @@ class GRU(Cell):
 
 
 @dataclass(frozen=True, eq=False)
-class LSTM(Cell):
+class LSTMCell(Cell):
     """Gates i, f, g, o. The constants `peephole_i`, `peephole_f` and `peephole_o` are P, and optional.
 
     i, f, o = gate_activation(W x + U h + P * c), where o sees the new c
@@ -158,7 +168,7 @@ class LSTM(Cell):
     output_activation: Activation = TANH
     coupled: bool = False
     cell_clip: float | None = None
-    projection: Dense | None = None
+    projection: Linear | None = None
     projection_clip: float | None = None
 
     gates = 4

@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-import tvm
 from tvm import te, tirx
 from tvm.ir import Expr
 
-from tvm_rnn.ops.approximations import ROUNDER
+from tvm_rnn.ops.approximations import ROUNDER, register
+from tvm_rnn.ops.base import Dim, Operator, Port, TuningKey
 
 # dot(weight, *xs): the dot product of the int8 values in a word of weights with as many in `xs`, which may come in
 # smaller parts. A word of 64 bits is multiplied by two rows' xs, and gives an int32 for each.
-DOT = "tirx.tvm_rnn_dot"
-tvm.get_global_func("ir.RegisterOp")(DOT, "The dot product of words of int8 values")
-tvm.ir.register_op_attr(DOT, "TVectorizable", True)
-tvm.ir.register_op_attr(DOT, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+DOT = register("tirx.tvm_rnn_dot")
 
 # A block of inputs is scaled to below twice this before it is rounded to half precision, which then holds values
 # a million times smaller than the block's largest with all their bits.
@@ -22,19 +19,42 @@ HALF_PEAK = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Dense:
+class Linear(Operator):
     """y = x @ weight.T + bias, over the last axis of x."""
 
     weight: np.ndarray  # [outputs, inputs]
     bias: np.ndarray | None = None
 
+    def inputs(self, *sizes: Dim) -> dict[str, Port]:
+        return {"x": Port([*sizes, self.weight.shape[1]])}
+
+    def outputs(self, *sizes: Dim) -> dict[str, Port]:
+        return {"y": Port([*sizes, len(self.weight)])}
+
+    @property
+    def tuning_key(self) -> TuningKey:
+        return TuningKey("dense", list(self.weight.shape[::-1]), self.weight.size)
+
 
 @dataclass(frozen=True, eq=False)
-class Embedding:
+class Lookup(Operator):
     """y = table[ids] + bias, for ids that are known to be in range."""
 
     table: np.ndarray
     bias: np.ndarray | None = None
+
+    def inputs(self, *sizes: Dim) -> dict[str, Port]:
+        return {"ids": Port(sizes, "int64")}
+
+    def outputs(self, *sizes: Dim) -> dict[str, Port]:
+        return {"y": Port([*sizes, self.table.shape[1]])}
+
+    @property
+    def tuning_key(self) -> TuningKey:
+        return TuningKey("embedding", [self.table.shape[1]], self.table.shape[1], batched=False)
+
+    def sample(self, rng: np.random.Generator, *sizes: int) -> dict[str, np.ndarray]:
+        return {"ids": rng.integers(len(self.table), size=sizes)}
 
 
 # In the products below, x is [rows, blocks, steps] and the weights are [panels, blocks, steps, columns]. Only the first

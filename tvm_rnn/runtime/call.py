@@ -9,7 +9,7 @@ import numpy as np
 
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.runtime.inputs import all_sizes
-from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS
+from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS, UNSUITED
 from tvm_rnn.runtime.session import Memory, Module, Session
 
 # Copying a small array to a buffer that is already bound costs less than passing it. Larger ones are used in place.
@@ -39,7 +39,7 @@ class Call:
         self._loaded, session, manifest = loaded, loaded.session, loaded.manifest
         self._dims, dims_handle = session.allocate((len(sizes) + 3,), "int64")  # as entry.c lays them out
         self._dims[...] = np.array([*sizes.values(), 0, 0, 0], np.int64)
-        self.bytes, (self.input_shapes, self.output_shapes, self.state_shapes) = self._plan(dims_handle, sizes)
+        self.bytes, (self.input_shapes, self.output_shapes, self.state_shapes) = self._plan(dims_handle)
         for name, found in shapes.items():
             if found != self.input_shapes[name]:
                 raise mismatch(f"the shape of input {name!r}", list(self.input_shapes[name]), list(found))
@@ -55,14 +55,13 @@ class Call:
         self._in_place = [position for *_, memory, position in self._inputs + self._outputs if memory is None]
         self.results = {name: memory for name, _, _, memory, _ in self._outputs}
 
-    def _plan(self, dims: Any, sizes: Mapping[str, int]) -> tuple[int, list[dict[str, Any]]]:
+    def _plan(self, dims: Any) -> tuple[int, list[dict[str, Any]]]:
         """Asks the library for its workspace's bytes, and the shapes of its inputs, outputs and states."""
         session, module, manifest = self._loaded
         sides = manifest["inputs"], manifest["outputs"], manifest["states"]
         answer, handle = session.allocate((1 + sum(len(spec["shape"]) for side in sides for spec in side),), "int64")
         if status := module.function("plan")(dims, handle):
-            listed = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
-            raise Error(f"{STATUS_TEXTS[status]}: {listed or 'as built'}")
+            raise self._refusal(status)
         values = iter(answer.copy().tolist())
         return next(values), [{s["name"]: tuple(islice(values, len(s["shape"]))) for s in side} for side in sides]
 
@@ -112,9 +111,12 @@ class Call:
         return self._loaded.module.time("run", self.arguments, number, repeat)
 
     def _refusal(self, status: int) -> Error:
-        if status < FIRST_CHECK:
-            return Error(STATUS_TEXTS[status])
-        check, (found, limit) = self._loaded.manifest["checks"][status - FIRST_CHECK], self._dims.copy()[-2:]
+        manifest, (*sizes, _, found, limit) = self._loaded.manifest, self._dims.copy().tolist()
+        texts = STATUS_TEXTS | {each["code"]: f"{UNSUITED}: {each['message']}" for each in manifest["requirements"]}
+        if status in texts:
+            listed = ", ".join(f"{dim} = {size}" for dim, size in zip(manifest["dims"], sizes, strict=True))
+            return Error(f"{texts[status]}, with {listed}" if listed else texts[status])
+        check = manifest["checks"][status - FIRST_CHECK]
         return mismatch(check["name"], check["expected"].replace("{limit}", str(limit)), found)
 
 

@@ -13,16 +13,18 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tvm_rnn.errors import Error
 
-FORMAT = 1
+FORMAT = 2
 _SIGNATURE = b"TVM_RNN\n"
 _SIZES = struct.Struct("<QI")  # the manifest's length, and the format version
 _TRAILER = struct.Struct(f"<QI32s{len(_SIGNATURE)}s")
 
-# What a library's functions return, in the order of entry.c. Codes from FIRST_CHECK up are the manifest's checks.
+UNSUITED = "the dimensions do not suit the model"
+# What a library's functions return, in the order of entry.c. Codes from FIRST_CHECK up are the manifest's checks,
+# and its requirements list their own.
 STATUS_TEXTS = {
     0: "no error",
     1: "a pointer that is needed is NULL",
-    2: "the dimensions do not suit the model",
+    2: UNSUITED,
     3: "a tensor would be too large",
     4: "the workspace is too small",
     5: "the state was not reset for these dimensions",
@@ -42,8 +44,10 @@ _SCHEMA = {
     "states": [_TENSOR],
     "backwards": [str],
     "checks": [{"name": str, "rule": str, "limit": int | str, "expected": str}],
+    "requirements": [{"code": int, "message": str}],
     "layers": [{"name": str, "workload": dict, "schedule": str, "choices": dict}],
 }
+_SINCE_FORMAT_2: dict[str, Any] = {"requirements": []}  # and what they are for an older library
 
 
 class Library(NamedTuple):
@@ -91,8 +95,8 @@ def _read(file: BinaryIO, path: Path, copy_to: BinaryIO | None) -> Library:
 
 def parse_manifest(text: bytes, path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads(text)
-    except (ValueError, RecursionError):
+        manifest = _SINCE_FORMAT_2 | json.loads(text)
+    except (ValueError, TypeError, RecursionError):
         manifest = None
     if not _fits(manifest, _SCHEMA):
         raise Error(f"{path} is corrupted: its manifest is not of library format {FORMAT}")

@@ -130,7 +130,7 @@ class LayerStream(Stream):
                     list(call.state_shapes[name]),
                 )
         state = self._held or {
-            name: self._hold(np.zeros(shape, np.float32)) for name, shape in call.state_shapes.items()
+            spec["name"]: self._hold(np.zeros(call.state_shapes[spec["name"]], spec["dtype"])) for spec in self._specs
         }
         first = 3 + len(call.positions) + len(call.results)
         call.arguments[0] = RESUME if self._held else START

@@ -17,8 +17,8 @@ from tvm import s_tir, te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
-from tvm_rnn.graph import in_turn
-from tvm_rnn.tuning.tasks import Choices
+from tvm_rnn.model.source import in_turn
+from tvm_rnn.tuning.tasks import Candidate
 
 Space = Mapping[str, Sequence[int | str]]
 
@@ -118,7 +118,7 @@ class Search:
         return context
 
     @in_turn()
-    def propose(self) -> Choices | None:
+    def propose(self) -> Candidate | None:
         """A candidate that has not been tried, if the search can still find one."""
         for _ in range(20):
             self._queue = [point for point in self._queue if point not in self._proposed]
@@ -133,7 +133,7 @@ class Search:
         return {name: options[position] for (name, options), position in zip(self._space.items(), point, strict=True)}
 
     @in_turn()
-    def tell(self, choices: Choices, ratio: float) -> None:
+    def tell(self, choices: Candidate, ratio: float) -> None:
         """Learns a result, of this run or an earlier one."""
         point = tuple(list(options).index(choices[name]) for name, options in self._space.items())
         self._proposed.add(point)
@@ -144,5 +144,5 @@ class Search:
             meta_schedule.database.TuningRecord(schedule.trace, self._workload, [self._trials[point]])
         )
 
-    def covers(self, choices: Choices) -> bool:
+    def covers(self, choices: Candidate) -> bool:
         return choices.keys() == self._space.keys() and all(choices[name] in self._space[name] for name in choices)

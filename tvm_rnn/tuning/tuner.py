@@ -15,14 +15,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tvm_rnn import arguments, devices, files, records
+from tvm_rnn import arguments, devices, files
+from tvm_rnn.compiler import records
 from tvm_rnn.compiler.options import Options, checked_options, choose_target
 from tvm_rnn.compiler.pipeline import explained
 from tvm_rnn.errors import Error
-from tvm_rnn.graph import Model
+from tvm_rnn.model.source import Model
 from tvm_rnn.tuning.measure import Board, BoardLostError
 from tvm_rnn.tuning.search import Search
-from tvm_rnn.tuning.tasks import Choices, Task, tasks_of
+from tvm_rnn.tuning.tasks import Candidate, Task, tasks_of
 
 _FINALISTS = 3  # the best trial of many was also a lucky one, so its rivals are timed again too
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 3, 15
@@ -75,7 +76,7 @@ class _Kernel:
     spent: float = 0
     exhausted: bool = False
 
-    def finalists(self) -> list[Choices]:
+    def finalists(self) -> list[Candidate]:
         faster = sorted((trial for trial in self.trials if trial.ratio < 1), key=lambda trial: trial.ratio)
         return list({str(sorted(trial.choices.items())): trial.choices for trial in faster}.values())[:_FINALISTS]
 
@@ -147,7 +148,7 @@ class _Run:
         self._log(kernel, task.default, kernel.cost, kernel.cost)
         return kernel
 
-    def _log(self, kernel: _Kernel, choices: Choices, cost: float | None, default: float, final: bool = False) -> None:
+    def _log(self, kernel: _Kernel, choices: Candidate, cost: float | None, default: float, final: bool = False) -> None:
         record = records.Record(kernel.task.workload, choices, self._origin, cost, default, final)
         records.append(self._folder, record)
         if not final:

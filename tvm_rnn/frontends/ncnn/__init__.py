@@ -14,7 +14,7 @@ from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
 from tvm_rnn.frontends.ncnn import inputs, param, reference, weights
 from tvm_rnn.frontends.ncnn.layers import convert, unsupported
-from tvm_rnn.graph import Graph, Model, Shapes
+from tvm_rnn.model.graph import Graph, Model, Shapes
 
 
 def read(path: Path) -> Model:

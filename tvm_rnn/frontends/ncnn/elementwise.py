@@ -8,7 +8,7 @@ from tvm.ir import Expr
 
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn.param import Layer
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
+from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
 from tvm_rnn.ops.activations import SIGMOID, TANH, Activation, real
 
 Formula = Callable[[Expr], Expr] | Activation

@@ -8,26 +8,27 @@ import numpy as np
 from tvm import relax
 from tvm.ir import Expr
 
-from tvm_rnn import conventions, limits
+from tvm_rnn import limits
+from tvm_rnn.model import conventions
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn import elementwise, shaping
 from tvm_rnn.frontends.ncnn.param import Layer
 from tvm_rnn.frontends.ncnn.weights import GATES
-from tvm_rnn.graph import Graph, UnknownShapeError, shape_of
+from tvm_rnn.model.graph import Graph, UnknownShapeError, shape_of
 from tvm_rnn.ops import cells
-from tvm_rnn.ops.linear import Dense, Embedding
+from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import DIRECTIONS, Recurrent
 
 
 def _embed(graph: Graph, layer: Layer, ids: Expr) -> Expr:
     if ids.ty.ndim != 1:
         raise mismatch(f"the ids of {layer}", "one axis", shape_of(ids))
-    embedding = Embedding(layer.arrays["weight"], layer.arrays.get("bias"))
+    embedding = Lookup(layer.arrays["weight"], layer.arrays.get("bias"))
     return conventions.clamped_embedding(graph, layer.name, embedding, ids)
 
 
 def _inner_product(graph: Graph, layer: Layer, x: Expr) -> Expr:
-    dense, shape = Dense(layer.arrays["weight"], layer.arrays.get("bias")), shape_of(x)
+    dense, shape = Linear(layer.arrays["weight"], layer.arrays.get("bias")), shape_of(x)
     width = dense.weight.shape[1]
     if len(shape) == 2 and not isinstance(shape[1], int):
         raise UnknownShapeError
@@ -41,7 +42,7 @@ def _gemm(graph: Graph, layer: Layer, x: Expr) -> Expr:
         raise mismatch(f"the input of {layer}", "two axes", shape_of(x))
     alpha, beta, bias = np.float32(layer.real(0, 1)), np.float32(layer.real(1, 1)), layer.arrays.get("bias")
     return graph.dense(
-        layer.name, Dense(alpha * layer.arrays["weight"], None if bias is None else alpha * beta * bias), x
+        layer.name, Linear(alpha * layer.arrays["weight"], None if bias is None else alpha * beta * bias), x
     )
 
 
@@ -53,8 +54,8 @@ def _cell(layer: Layer, direction: int) -> cells.Cell:
     product = conventions.in_our_order(order, arrays["weight"], bias.ravel())
     hidden = conventions.in_our_order(order, arrays["hidden"], hidden_bias)
     if "projection" in arrays:
-        return cells.LSTM(product, hidden, projection=Dense(arrays["projection"]))
-    return {"RNN": cells.RNN, "GRU": cells.GRU, "LSTM": cells.LSTM}[layer.kind](product, hidden)
+        return cells.LSTMCell(product, hidden, projection=Linear(arrays["projection"]))
+    return {"RNN": cells.RNNCell, "GRU": cells.GRUCell, "LSTM": cells.LSTMCell}[layer.kind](product, hidden)
 
 
 def _sequence(graph: Graph, layer: Layer, x: Expr, width: int) -> Expr:

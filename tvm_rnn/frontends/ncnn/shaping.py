@@ -10,7 +10,7 @@ from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn.elementwise import conformed, is_one
 from tvm_rnn.frontends.ncnn.param import Layer
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
+from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
 
 _ABSENT = -233
 _SIZE_IDS = {1: [0], 2: [1, 0], 3: [2, 1, 0], 4: [2, 11, 1, 0]}  # by rank, outermost first

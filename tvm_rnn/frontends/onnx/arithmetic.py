@@ -8,7 +8,7 @@ from tvm.ir import Expr
 from tvm_rnn.frontends.common import division_operands
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
 from tvm_rnn.frontends.onnx.sizes import assumed, broadcast, common
-from tvm_rnn.graph import Dim
+from tvm_rnn.model.graph import Dim
 
 _BLOCK = 32
 _BROADCASTING = frozenset(

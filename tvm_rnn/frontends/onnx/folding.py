@@ -16,7 +16,7 @@ from tvm import tirx
 from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.onnx.node import Node
-from tvm_rnn.graph import Dim, simplified, wide
+from tvm_rnn.model.graph import Dim, simplified, wide
 
 
 def _is_equal(a: Dim, b: Dim) -> Any:

@@ -13,7 +13,7 @@ from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import refuse_unsupported
 from tvm_rnn.frontends.onnx import arithmetic, folding, indexing, movement, recurrent, resize, windows
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError, Value
-from tvm_rnn.graph import Graph, UnknownShapeError, constant_value, used_variables
+from tvm_rnn.model.graph import Graph, UnknownShapeError, constant_value, used_variables
 
 _OURS = {
     **movement.CONVERTERS,

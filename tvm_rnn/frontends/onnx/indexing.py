@@ -6,7 +6,7 @@ from tvm.ir import Expr
 
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
 from tvm_rnn.frontends.onnx.sizes import assumed, at_least
-from tvm_rnn.graph import Dim, shape_of
+from tvm_rnn.model.graph import Dim, shape_of
 
 _MOST_PASSES = 32  # up to this k, TopK scans once for each result. Beyond it, it compares every pair.
 

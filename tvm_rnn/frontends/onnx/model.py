@@ -14,7 +14,7 @@ from tvm_rnn import limits
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.frontends.common import read_bytes
 from tvm_rnn.frontends.onnx.importer import Importer, all_graphs
-from tvm_rnn.graph import Graph, Model, Shapes
+from tvm_rnn.model.graph import Graph, Model, Shapes
 
 _OLDEST_OPSET = 11  # Relax's converters assume at least this one
 

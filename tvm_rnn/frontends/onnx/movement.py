@@ -14,7 +14,7 @@ from tvm_rnn.frontends.common import divisible
 from tvm_rnn.frontends.onnx import folding, indexing
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
 from tvm_rnn.frontends.onnx.sizes import assumed, broadcast
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
+from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
 
 _OPSET = 18  # any that has the operators which `_positions` evaluates
 

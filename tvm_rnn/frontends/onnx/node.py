@@ -7,7 +7,7 @@ import onnx
 from tvm import relax
 from tvm.ir import Expr
 
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
+from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
 
 # An array is known while building. One of objects holds sizes that are written in terms of free dimensions.
 Value: TypeAlias = np.ndarray | Expr

@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.ir import Expr
 
 from tvm_rnn import arguments
-from tvm_rnn.conventions import in_our_order
+from tvm_rnn.model.conventions import in_our_order
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
 from tvm_rnn.ops import activations, cells
@@ -15,9 +15,9 @@ from tvm_rnn.ops.recurrent import DIRECTIONS, Recurrent
 
 # Each operator's cell, its order of gates, and the options that its activations fill, with their defaults.
 _OPERATORS: dict[str, tuple[type[cells.Cell], str, dict[str, str]]] = {
-    "RNN": (cells.RNN, "h", {"activation": "tanh"}),
-    "GRU": (cells.GRU, "zrn", {"gate_activation": "sigmoid", "activation": "tanh"}),
-    "LSTM": (cells.LSTM, "iofg", {"gate_activation": "sigmoid", "activation": "tanh", "output_activation": "tanh"}),
+    "RNN": (cells.RNNCell, "h", {"activation": "tanh"}),
+    "GRU": (cells.GRUCell, "zrn", {"gate_activation": "sigmoid", "activation": "tanh"}),
+    "LSTM": (cells.LSTMCell, "iofg", {"gate_activation": "sigmoid", "activation": "tanh", "output_activation": "tanh"}),
 }
 _TAKES_BETA = {"affine", "scaled_tanh", "hard_sigmoid"}
 _TAKES_ALPHA = _TAKES_BETA | {"leaky_relu", "thresholded_relu", "elu"}
@@ -63,9 +63,9 @@ def _cells(node: Node, directions: int) -> tuple[cells.Cell, ...]:
 
     def cell(d: int) -> cells.Cell:
         options: dict[str, Any] = {name: next(functions) for name in defaults}
-        if kind is cells.GRU:
+        if kind is cells.GRUCell:
             options["reset_after"] = bool(node.attributes.get("linear_before_reset"))
-        if kind is cells.LSTM:
+        if kind is cells.LSTMCell:
             options["coupled"] = bool(node.attributes.get("input_forget"))
         if p is not None:
             options["constants"] = {f"peephole_{gate}": row for gate, row in zip("iof", np.split(p[d], 3), strict=True)}

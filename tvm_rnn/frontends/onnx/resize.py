@@ -9,7 +9,7 @@ from tvm.ir import Expr
 
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
 from tvm_rnn.frontends.onnx.sizes import at_least
-from tvm_rnn.graph import Dim, UnknownShapeError, equals, simplified
+from tvm_rnn.model.graph import Dim, UnknownShapeError, equals, simplified
 from tvm_rnn.ops.activations import real
 
 # Where a position of the result lies in the input, from the scale and the old and new sizes.

@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm.ir import Expr
 
 from tvm_rnn.frontends.common import required
-from tvm_rnn.graph import Dim, Graph, shape_of, simplified, typical
+from tvm_rnn.model.graph import Dim, Graph, shape_of, simplified, typical
 
 _LONG = 4096  # a length at which no slice is cut short by the end of its axis
 

@@ -9,7 +9,7 @@ from tvm.ir import Expr
 
 from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
 from tvm_rnn.frontends.onnx.sizes import assumed, at_least
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
+from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
 
 Pads = Sequence[tuple[Dim, Dim]]  # before and after, for each axis
 

@@ -10,7 +10,7 @@ import numpy as np
 from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
 from tvm_rnn.frontends.tflite.converter import Converter, unsupported
 from tvm_rnn.frontends.tflite.file import File
-from tvm_rnn.graph import Graph, Model, Shapes
+from tvm_rnn.model.graph import Graph, Model, Shapes
 
 
 def read(path: Path) -> Model:

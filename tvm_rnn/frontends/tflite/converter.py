@@ -15,8 +15,8 @@ from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.frontends.common import divisible, division_operands, required
 from tvm_rnn.frontends.tflite import folding, recurrent
 from tvm_rnn.frontends.tflite.file import File, Node, Tensor
-from tvm_rnn.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
-from tvm_rnn.ops.linear import Dense
+from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
+from tvm_rnn.ops.linear import Linear
 
 _FROM_RELAX = """
     ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D CAST CEIL CONCATENATION CONV_2D COS DEPTHWISE_CONV_2D ELU EQUAL
@@ -221,7 +221,7 @@ class Converter(OperatorConverter):
         x = self._reshaped(node, x, [*shape_of(x)[:-1], width] if node.option("KeepNumDims") else [-1, width])
         if all(tensor.index in self.known for tensor in (weight, bias) if tensor):
             node = self._with_weights(node)
-            dense = Dense(recurrent.weights(node, 1, None, None), recurrent.weights(node, 2, outputs, optional=True))
+            dense = Linear(recurrent.weights(node, 1, None, None), recurrent.weights(node, 2, outputs, optional=True))
             y = self.graph.dense(node.name, dense, x)
         else:
             y = relax.op.linear(x, matrix, bias and self.get_expr(bias.index))

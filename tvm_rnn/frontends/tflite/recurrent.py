@@ -7,13 +7,13 @@ import numpy as np
 from tvm import relax
 from tvm.ir import Expr
 
-from tvm_rnn import conventions
+from tvm_rnn.model import conventions
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.frontends.tflite.file import Node
-from tvm_rnn.graph import Graph, shape_of
+from tvm_rnn.model.graph import Graph, shape_of
 from tvm_rnn.ops import cells
 from tvm_rnn.ops.activations import SIGMOID, TANH, Activation
-from tvm_rnn.ops.linear import Dense
+from tvm_rnn.ops.linear import Linear
 from tvm_rnn.ops.recurrent import Recurrent
 
 _ACTIVATIONS = {
@@ -45,7 +45,7 @@ def _activation(node: Node) -> Activation:
     return _ACTIVATIONS[code]
 
 
-def _lstm_cell(node: Node, first: int) -> cells.LSTM:
+def _lstm_cell(node: Node, first: int) -> cells.LSTMCell:
     """From the 17 inputs that start at `first`: 4 input and 4 hidden matrices, 3 peepholes, 4 biases, a projection."""
     units, inputs = weights(node, first + 1, None, None).shape
     projection = weights(node, first + 15, None, units, optional=True)
@@ -61,15 +61,15 @@ def _lstm_cell(node: Node, first: int) -> cells.LSTM:
     peepholes = gates(8, 3, units) if node.inputs[first + 10] else []
     cell_clip, projection_clip = node.option("CellClip"), node.option("ProjClip")
     projection_bias = weights(node, first + 16, width, optional=True)
-    return cells.LSTM(
-        Dense(np.concatenate(gates(0, 4, units, inputs)), np.concatenate(gates(11, 4, units))),
-        Dense(np.concatenate(hidden)),
+    return cells.LSTMCell(
+        Linear(np.concatenate(gates(0, 4, units, inputs)), np.concatenate(gates(11, 4, units))),
+        Linear(np.concatenate(hidden)),
         activation=_activation(node),
         gate_activation=SIGMOID,
         output_activation=_activation(node),
         constants={f"peephole_{gate}": row for gate, row in zip("ifo", peepholes, strict=False)},
         cell_clip=cell_clip if cell_clip > 0 else None,
-        projection=None if projection is None else Dense(projection, projection_bias),
+        projection=None if projection is None else Linear(projection, projection_bias),
         projection_clip=projection_clip if projection_clip > 0 else None,
     )
 
@@ -98,8 +98,8 @@ def bidirectional_lstm(graph: Graph, node: Node, values: Values) -> list[Expr]:
 
 def rnn(graph: Graph, node: Node, values: Values) -> list[Expr]:
     units = len(weight := weights(node, 1, None, None))
-    products = Dense(weight, weights(node, 3, units)), Dense(weights(node, 2, units, units))
-    return _run(graph, node, cells.RNN(*products, activation=_activation(node)), values[0], values[4:5])[:1]
+    products = Linear(weight, weights(node, 3, units)), Linear(weights(node, 2, units, units))
+    return _run(graph, node, cells.RNNCell(*products, activation=_activation(node)), values[0], values[4:5])[:1]
 
 
 def gru(graph: Graph, node: Node, values: Values) -> list[Expr]:

@@ -16,8 +16,8 @@ from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.torch import operators, recurrent, sizes
 from tvm_rnn.frontends.torch.operators import constants, operator_name
-from tvm_rnn.graph import Dim, Graph, constant_value, shape_of, simplified, wide
-from tvm_rnn.ops.linear import Dense, Embedding
+from tvm_rnn.model.graph import Dim, Graph, constant_value, shape_of, simplified, wide
+from tvm_rnn.ops.linear import Linear, Lookup
 
 
 class Importer(ExportedProgramImporter):
@@ -186,7 +186,7 @@ class Importer(ExportedProgramImporter):
         ids = self._checked(node.args[1], "index", shape_of(table)[0])
         if (array := constant_value(table)) is None:
             return relax.op.take(table, ids, 0)
-        return self.graph.embedding(operators.label(node), Embedding(array), ids)
+        return self.graph.embedding(operators.label(node), Lookup(array), ids)
 
     def _taken(self, node: Node) -> Expr:
         x, axis, _ = self._arguments(node)
@@ -201,7 +201,7 @@ class Importer(ExportedProgramImporter):
         matrix, offsets = constant_value(weight), constant_value(bias)
         if matrix is None or matrix.ndim != 2 or (offsets is None) != (bias is None):
             return self._linear(node)
-        return self.graph.dense(operators.label(node), Dense(matrix, offsets), x)
+        return self.graph.dense(operators.label(node), Linear(matrix, offsets), x)
 
     def _normalised(self, node: Node) -> Expr:
         x, shape, weight, bias, epsilon, _ = self._arguments(node)

@@ -11,7 +11,7 @@ from tvm_rnn.frontends.torch import sizes
 from tvm_rnn.frontends.torch.export import FlatModule, export, input_nodes
 from tvm_rnn.frontends.torch.importer import Importer, dtype_name
 from tvm_rnn.frontends.torch.operators import unsupported
-from tvm_rnn.graph import Graph, Model, Shapes
+from tvm_rnn.model.graph import Graph, Model, Shapes
 
 
 class TorchModel(Model):

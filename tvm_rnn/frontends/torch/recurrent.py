@@ -9,12 +9,12 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.overrides import TorchFunctionMode
 
-from tvm_rnn import conventions
+from tvm_rnn.model import conventions
 from tvm_rnn.errors import Error
 from tvm_rnn.frontends.torch import substitutes
 from tvm_rnn.ops import cells
 from tvm_rnn.ops.activations import Activation
-from tvm_rnn.ops.linear import Dense
+from tvm_rnn.ops.linear import Linear
 from tvm_rnn.ops.recurrent import Recurrent
 
 _GATES = {"rnn_tanh": "h", "rnn_relu": "h", "gru": "rzn", "lstm": "ifgo"}
@@ -44,10 +44,10 @@ def layer(weights: Sequence[np.ndarray], directions: int, kind: str, biased: boo
         product = conventions.in_our_order(_GATES[kind], weight_ih, bias_ih)
         hidden = conventions.in_our_order(_GATES[kind], weight_hh, bias_hh)
         if kind == "lstm":
-            return cells.LSTM(product, hidden, projection=Dense(rest[-1]) if projection else None)
+            return cells.LSTMCell(product, hidden, projection=Linear(rest[-1]) if projection else None)
         if kind == "gru":
-            return cells.GRU(product, hidden)
-        return cells.RNN(product, hidden, activation=Activation(kind.removeprefix("rnn_")))
+            return cells.GRUCell(product, hidden)
+        return cells.RNNCell(product, hidden, activation=Activation(kind.removeprefix("rnn_")))
 
     axes = "bt" if batch_first else "tb"
     each = tuple(cell(*weights[start : start + count]) for start in range(0, len(weights), count))

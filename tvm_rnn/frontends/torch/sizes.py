@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.torch.recurrent import OPERATOR
-from tvm_rnn.graph import Dim, UnknownShapeError, simplified, wide
+from tvm_rnn.model.graph import Dim, UnknownShapeError, simplified, wide
 
 Symbols = Mapping[Any, Dim]
 

@@ -13,7 +13,7 @@ from tvm_rnn.errors import Error, mismatch
 
 FORMAT = 2
 DEFAULT_FOLDER = Path("tuning_logs")
-SHIPPED_FOLDER = Path(__file__).parent / "tuning_logs"
+SHIPPED_FOLDER = Path(__file__).parents[1] / "tuning_logs"
 
 Workload = dict[str, Any]  # the operator, its widths, the batch class, single_step, precision, threads and core
 

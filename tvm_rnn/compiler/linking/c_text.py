@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from tvm import tirx
-from tvm.ir import Call
 
-from tvm_rnn.errors import Error
-from tvm_rnn.graph import Dim, UnknownShapeError
+from tvm_rnn.ops.base import Dim
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t"}
 _RESERVED = frozenset(
@@ -41,8 +39,6 @@ _FORMATS = {
 
 
 def type_name(dtype: str) -> str:
-    if dtype not in _TYPES and not re.fullmatch(r"u?int(8|16|32|64)", dtype):
-        raise Error(f"unsupported tensor type: {dtype}")
     return _TYPES.get(dtype, f"{dtype}_t")
 
 
@@ -65,19 +61,16 @@ def string(text: str) -> str:
     return '"' + "".join(chr(byte) if plain.match(bytes([byte])) else f"\\{byte:03o}" for byte in data) + '"'
 
 
-def size(value: Dim, dims: Mapping[tirx.Var, str]) -> str:
+def size(value: Dim, names: Mapping[tirx.Var, str]) -> str:
     if isinstance(value, int | tirx.IntImm):
         return f"{max(int(value), 1 - 2**63)}"
     if isinstance(value, tirx.Var):
-        if value not in dims:
-            raise UnknownShapeError
-        return dims[value]
+        return names[value]
     if isinstance(value, tirx.Cast):
-        return size(value.value, dims)
-    if isinstance(value, tirx.Select | Call):
-        parts = value.args if isinstance(value, Call) else (value.condition, value.true_value, value.false_value)
-        if len(parts) == 3:
-            return "({} ? {} : {})".format(*(size(part, dims) for part in parts))
-    if type(value) not in _FORMATS:
-        raise UnknownShapeError
-    return _FORMATS[type(value)].format(size(value.a, dims), size(value.b, dims))
+        return size(value.value, names)
+    if isinstance(value, tirx.Not):
+        return f"(!{size(value.a, names)})"
+    if isinstance(value, tirx.Select):
+        parts = value.condition, value.true_value, value.false_value
+        return "({} ? {} : {})".format(*(size(part, names) for part in parts))
+    return _FORMATS[type(value)].format(size(value.a, names), size(value.b, names))

@@ -5,9 +5,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from tvm_rnn.compiler import c_text
-from tvm_rnn.compiler.interface import null_codes
-from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS
+from tvm_rnn.compiler.linking import c_text
+from tvm_rnn.compiler.linking.interface import null_codes
+from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS, UNSUITED
 
 _FORWARDERS = Template("""
 #include "model.h"
@@ -72,7 +72,7 @@ class CInterface:
             )
         for code, check in enumerate(self.manifest["checks"], FIRST_CHECK):
             texts[code] = f"{check['name']}: expected {check['expected'].format(limit=check['limit'])}"
-        return texts
+        return texts | {each["code"]: f"{UNSUITED}: {each['message']}" for each in self.manifest["requirements"]}
 
     def forwarders(self) -> str:
         return _FORWARDERS.substitute(

@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from tvm_rnn import cores
+from tvm_rnn.target import cores
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.runtime.cpu import AARCH64_FEATURES, X86_FEATURES, Cpu, local_cpu
 from tvm_rnn.schedules.ordering import PIPELINES

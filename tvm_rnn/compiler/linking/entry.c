@@ -27,7 +27,7 @@ HELPER int64_t trunc_mod(int64_t a, int64_t b) { return b ? a % b : 0; }
 HELPER int64_t aligned(int64_t size) { return (size + ALIGNMENT - 1) & -ALIGNMENT; }
 
 HELPER void copy(void *target, const void *source, int64_t size) {
-  if (size) __builtin_memcpy(target, source, size);
+  if (size > 0) __builtin_memcpy(target, source, size);
 }
 HELPER void *zeros(char *slot, int64_t size) { return __builtin_memset(slot, 0, size); }
 HELPER void *filled(char *slot, int64_t size, int64_t value) {
@@ -95,7 +95,7 @@ static int start(const int64_t *dim, void **input, void **output, void *const *s
   return status;
 }
 
-// The C interface. A state is this header, then each layer's vectors.
+// The C interface. A state is this header, then each of the program's states.
 typedef struct {
   uint64_t size, calls;
 } StateHeader;
@@ -114,7 +114,7 @@ static size_t state_offsets(const int64_t *dim, int64_t *offset) {
   int64_t shapes[SHAPE_VALUES + 1], bytes[STATES + 1], size = sizeof(StateHeader);
   if (!STREAMS || !workspace_size(dim, NULL)) return 0;
   describe(dim, shapes, bytes);
-  for (int i = 0; i < STATES; size += bytes[i++]) offset[i] = size;
+  for (int i = 0; i < STATES; size += (bytes[i++] + 3) & -4) offset[i] = size;
   return size;
 }
 
@@ -136,7 +136,8 @@ static int run(const int64_t *dim, void **input, void **output, void *state, voi
   StateHeader header;
   copy(&header, state, sizeof header);
   size_t expected = state_offsets(dim, offset);
-  if (!expected || header.size != expected) return expected ? WRONG_STATE : BAD_DIMS;
+  if (!expected) return place(dim, (int64_t[SLOTS + 1]){0});
+  if (header.size != expected) return WRONG_STATE;
   void *vectors[STATES + 1];
   for (int i = 0; i < STATES; i++) vectors[i] = (char *)state + offset[i];
   int status = start(dim, input, output, vectors, header.calls > 0, workspace, size, 1, header.calls & 1, fault);

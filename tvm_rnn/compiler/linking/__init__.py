@@ -1,0 +1,1 @@
+"""Writes the C around a program's kernels, and links the library."""

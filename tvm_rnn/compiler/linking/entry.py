@@ -1,0 +1,161 @@
+"""Generates the model's part of entry.c: its sizes, and its program."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tvm_rnn import limits
+from tvm_rnn.compiler.kernels import Invocation
+from tvm_rnn.compiler.linking import c_text
+from tvm_rnn.compiler.linking.interface import Interface, null_codes
+from tvm_rnn.compiler.memory import Item, Placement
+from tvm_rnn.compiler.program import Buffer, Choose, Copy, Repeat, Require, State, Statement, Update, View
+from tvm_rnn.model.tensor import Requirement
+from tvm_rnn.ops.base import Dim
+
+_AREAS = {"slot": "workspace + offset[{}]", "constant": "constants + {}", "input": "input[{}]", "output": "output[{}]"}
+
+
+class Entry:
+    def __init__(
+        self, interface: Interface, invocations: Mapping[Statement, Invocation], placement: Placement, threads: int
+    ) -> None:
+        self.interface, self.invocations, self.placement, self.threads = interface, invocations, placement, threads
+        self.program, self.graph = interface.program, interface.program.graph
+        self.outputs = list(self.program.outputs.values())
+        self.shapes = [spec.shape for spec in self.graph.inputs]
+        self.shapes += [each.tensor.shape for each in (*self.outputs, *self.program.states)]
+        self._dims = {dim: f"dim[{index}]" for index, dim in enumerate(interface.dims.values())}
+        self._names = self._dims | {counter: f"pass{n}" for n, counter in enumerate(self.graph.facts.counters)}
+        self._input_codes, self._first_output = null_codes(interface.manifest())
+
+    def source(self) -> str:
+        counts = {
+            "DIMS": len(self._dims),
+            "INPUTS": len(self.program.inputs),
+            "OUTPUTS": len(self.outputs),
+            "STATES": len(self.program.states),
+            "SLOTS": len(self.placement.slots),
+            "SHAPE_VALUES": sum(map(len, self.shapes)),
+            "STREAMS": int(not self.interface.backwards),
+            "THREADS": self.threads,
+            "FIRST_OUTPUT": self._first_output,
+        }
+        functions = {
+            "int place(const int64_t *dim, int64_t *offset)": self._place(),
+            "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
+            "int64_t stand_in(const int64_t *dim, int output)": self._stand_in(),
+            "int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume, "
+            "char *workspace, const int64_t *offset, int64_t threads, int64_t turn, "
+            "int64_t *fault)": self._execute(),
+        }
+        lines = [f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};"]
+        flags = ", ".join(str(int(output.is_final_state)) for output in self.outputs)
+        lines.append(f"static const char is_final_state[] = {{{flags}}};")
+        lines += dict.fromkeys(map(self._prototype, self.invocations))
+        for signature, body in functions.items():
+            lines += [f"static {signature} {{", *(f"  {line}" for line in body), "}"]
+        return "\n".join(lines) + "\n"
+
+    def _size(self, size: Dim) -> str:
+        return c_text.size(size, self._names)
+
+    def _start(self, item: Item) -> str:
+        area, number = self.placement.places[item]
+        if isinstance(item, State):
+            return f"resume ? (char *)state[{number}] : {self._address(item.initial)}"
+        return _AREAS[area].format(number)
+
+    def _address(self, view: View) -> str:
+        return f"(char *)({self._start(view.buffer)}) + {self._size(view.offset)}"
+
+    def _prototype(self, statement: Statement) -> str:
+        symbol, sizes, own = self.invocations[statement]
+        types = ["void *"] * len([*statement.reads, *statement.writes, *own]) + ["int64_t"] * len(sizes)
+        result, context = ("int", ["int64_t threads", "int64_t turn"]) if own else ("void", [])
+        return f"HIDDEN {result} {symbol}({', '.join(types + context)});"
+
+    def _require(self, requirement: Requirement) -> str:
+        return f"if (!{self._size(requirement.condition)}) return {self.interface.requirement_codes[requirement.message]};"
+
+    def _place(self) -> Iterator[str]:
+        for dim in self._dims.values():
+            yield f"if ({dim} < 0 || {dim} > {limits.TENSOR_ELEMENTS}) return {dim} < 0 ? BAD_DIMS : TOO_LARGE;"
+        yield from map(self._require, self.graph.main.requirements)
+        buffers = [item for item in self.placement.places if isinstance(item, Buffer)]
+        for size in dict.fromkeys(self._size(buffer.bytes) for buffer in buffers):
+            yield f"if ({size} > {8 * limits.TENSOR_ELEMENTS}) return TOO_LARGE;"
+        yield "offset[0] = 0;"
+        for number, slot in enumerate(self.placement.slots):
+            size = "0"
+            for candidate in dict.fromkeys(self._size(buffer.bytes) for buffer in slot):
+                size = f"larger({size}, {candidate})"
+            yield f"offset[{number + 1}] = offset[{number}] + aligned({size});"
+        yield "return OK;"
+
+    def _describe(self) -> Iterator[str]:
+        for position, dim in enumerate(dim for shape in self.shapes for dim in shape):
+            yield f"shapes[{position}] = larger({self._size(dim)}, 0);"
+        for position, state in enumerate(self.program.states):
+            yield f"state_bytes[{position}] = larger({self._size(state.bytes)}, 0);"
+
+    def _is_in_place(self, number: int) -> bool:
+        return self.placement.places[self.outputs[number].view.buffer] == ("output", number)
+
+    def _stand_in(self) -> Iterator[str]:
+        """An output needs none if it is only a copy, or if its kernels can be skipped."""
+        for number, output in enumerate(self.outputs):
+            if self._is_in_place(number) and output.view.buffer not in self.placement.skippable:
+                yield f"if (output == {number}) return {self._size(output.bytes)};"
+        yield "return 0;"
+
+    def _execute(self) -> Iterator[str]:
+        yield "__attribute__((unused)) const void *update[STATES + 1] = {0};"
+        for number, (spec, buffer) in enumerate(zip(self.graph.inputs, self.program.inputs, strict=True)):
+            if number in self.placement.stand_ins:
+                area = f"workspace + offset[{self.placement.stand_ins[number]}], {self._size(buffer.bytes)}"
+                fill = self._size(spec.fill)
+                stand_in = f"zeros({area})" if fill == "0" else f"filled({area}, {fill})"
+                yield f"if (!input[{number}]) input[{number}] = {stand_in};"
+            else:
+                yield f"if (!input[{number}] && {self._size(buffer.bytes)} > 0) return {self._input_codes[number]};"
+        yield from self._statements(self.program.statements)
+        for number, output in enumerate(self.outputs):
+            if not self._is_in_place(number):
+                source = f"{self._address(output.view)}, {self._size(output.bytes)}"
+                yield f"if (output[{number}]) copy(output[{number}], {source});"
+        for number, state in enumerate(self.program.states):
+            yield f"if (state && update[{number}]) copy(state[{number}], update[{number}], {self._size(state.bytes)});"
+        yield "return OK;"
+
+    def _statements(self, statements: Sequence[Statement]) -> Iterator[str]:
+        for statement in statements:
+            lines = self._statement(statement)
+            purpose = self.placement.skippable.get(statement.writes[0].buffer) if statement.writes else None
+            yield from lines if purpose is None else [f"if (output[{purpose}]) {{", *lines, "}"]
+
+    def _statement(self, statement: Statement) -> list[str]:
+        tensors = list(map(self._address, [*statement.reads, *statement.writes]))
+        match statement:
+            case Require():
+                return [self._require(statement.requirement)]
+            case Copy():
+                return [f"copy({tensors[1]}, {tensors[0]}, {self._size(statement.bytes)});"]
+            case Update():
+                return [f"update[{self.placement.places[statement.state][1]}] = {tensors[0]};"]
+            case Repeat():
+                counter = self._size(statement.counter)
+                test = " && ".join([f"{counter} < {self._size(statement.count)}", *(f"*({flag})" for flag in tensors)])
+                return [f"for (int64_t {counter} = 0; {test}; {counter}++) {{", *self._statements(statement.body), "}"]
+            case Choose():
+                yes, no = map(self._statements, statement.arms)
+                return [f"if (*({tensors[0]})) {{", *yes, "} else {", *no, "}"]
+        return self._call(statement, tensors)
+
+    def _call(self, statement: Statement, tensors: list[str]) -> list[str]:
+        symbol, sizes, own = self.invocations[statement]
+        arguments = [*tensors, *map(self._start, own), *map(self._size, sizes), *["threads, turn"] * bool(own)]
+        lines = [f"{symbol}({', '.join(arguments)});"]
+        if statement in self.interface.checks:
+            verdict, number = f"((int64_t *)({self._start(own[-1])}))", list(self.interface.checks).index(statement)
+            blame = f"fault[0] = {verdict}[1], fault[1] = {self._size(sizes[-1])}"
+            lines.append(f"if ({verdict}[0]) return {blame}, FIRST_CHECK + {number};")
+        return lines

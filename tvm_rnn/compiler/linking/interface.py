@@ -1,0 +1,83 @@
+"""What a model takes, gives and carries, as the manifest and the C header describe it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tvm_rnn.compiler.passes import carrying, tidying
+from tvm_rnn.compiler.program import Program, Require
+from tvm_rnn.model.control import Resume
+from tvm_rnn.model.sizes import text
+from tvm_rnn.model.tensor import Node, Tensor
+from tvm_rnn.ops.base import Dim, Shape
+from tvm_rnn.runtime.library import FIRST_CHECK
+
+
+class Interface:
+    """Return codes run from FIRST_CHECK through the checks, the inputs, the outputs and then the requirements."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, graph = program, program.graph
+        self.dims: dict[str, tirx.Var] = {name: dim for name, dim in graph.dims.items() if not isinstance(dim, int)}
+        self.backwards = carrying.obstacles(graph)
+        self.checks = {call: refusal for call in program.calls if (refusal := call.operator.refusal)}
+        later = [statement.requirement for statement in program.walk() if isinstance(statement, Require)]
+        messages = dict.fromkeys(requirement.message for requirement in (*graph.main.requirements, *later))
+        first = FIRST_CHECK + len(self.checks) + len(graph.inputs) + len(graph.outputs)
+        self.requirement_codes = {message: code for code, message in enumerate(messages, first)}
+
+    def manifest(self) -> dict[str, Any]:
+        graph, states = self.program.graph, self.program.states
+        names = [state.name for state in states]
+        if len(set(names)) < len(names):
+            names = [f"{name}.{index}" for index, name in enumerate(names)]
+        used, needed = tidying.reached(graph, lambda node: node.operands), tidying.reached(graph, _beyond_first_call)
+        inputs = [
+            _tensor(spec.name, spec.shape, spec.tensor.dtype)
+            | {"optional": spec.optional or spec.tensor not in used, "state": spec.tensor in used - needed}
+            for spec in graph.inputs
+        ]
+        return {
+            "dims": list(self.dims),
+            "implied": self._implied(),
+            "inputs": inputs,
+            "outputs": [_tensor(name, *tensor.port) for name, tensor in graph.outputs.items()],
+            "states": [_tensor(name, *state.tensor.port) for name, state in zip(names, states, strict=True)],
+            "backwards": self.backwards,
+            "checks": [
+                {"name": call.label.name, "rule": rule, "limit": _described(call.sizes[-1]), "expected": expected}
+                for call, (rule, expected) in self.checks.items()
+            ],
+            "requirements": [{"code": code, "message": message} for message, code in self.requirement_codes.items()],
+        }
+
+    def _implied(self) -> list[dict[str, Any]]:
+        """What a dimension must equal, for when its input is absent. Exporters give one batch size many names."""
+        merged = list(self.program.graph.facts.names.items())
+        pairs = [(kept, dropped) for dropped, kept in merged if isinstance(kept, tirx.Var)] + merged
+        return [{"dim": text(dim), "equals": _described(size)} for dim, size in pairs]
+
+
+def _beyond_first_call(node: Node) -> Sequence[Tensor]:
+    """A node's operands, without those that only start a state."""
+    initial = [0] if isinstance(node.op, Resume) else [state.operand for state in node.op.states]
+    return [operand for number, operand in enumerate(node.operands) if number not in initial]
+
+
+def null_codes(manifest: dict[str, Any]) -> tuple[dict[int, int], int]:
+    """The return code for each needed input that is NULL, and that of the first output.
+
+    The first needed input has 1, with which programs that were written for one code for all pointers compare.
+    """
+    first = FIRST_CHECK + len(manifest["checks"])
+    needed = [number for number, spec in enumerate(manifest["inputs"]) if not (spec["optional"] or spec["state"])]
+    return {number: 1 if number == needed[0] else first + number for number in needed}, first + len(manifest["inputs"])
+
+
+def _described(size: Dim) -> int | str:
+    return size if isinstance(size, int) else text(size)
+
+
+def _tensor(name: str, shape: Shape, dtype: str) -> dict[str, Any]:
+    return {"name": name, "shape": list(map(_described, shape)), "dtype": dtype}

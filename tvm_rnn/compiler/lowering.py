@@ -1,0 +1,177 @@
+"""Turns a graph into a program."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_rnn.compiler import formulas
+from tvm_rnn.compiler.passes import fusing
+from tvm_rnn.compiler.passes.rewriting import count_uses
+from tvm_rnn.compiler.program import (
+    Buffer,
+    Choose,
+    Copy,
+    FusedCall,
+    OperatorCall,
+    Output,
+    Program,
+    Repeat,
+    Require,
+    State,
+    Statement,
+    Update,
+    View,
+)
+from tvm_rnn.model.control import Branch, Commit, Loop, Resume
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.refusals import UnsupportedError
+from tvm_rnn.model.sizes import equals, mentions, product, simplified
+from tvm_rnn.model.tensor import Block, Node, Tensor
+from tvm_rnn.ops.base import Dim, Operator, Shape, is_one
+from tvm_rnn.ops.movement import Paste, flat_position
+
+
+def lower(graph: Graph) -> Program:
+    return _Lowering(graph).finish()
+
+
+def _bytes(x: Tensor) -> Dim:
+    return product([*x.shape, np.dtype(x.dtype).itemsize])
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.program = graph, Program(graph)
+        self.inlined, self.uses = fusing.inlined(graph), count_uses(graph)
+        self.views: dict[Tensor, View] = {}
+        self.states: dict[Resume, State] = {}
+        self.finals: set[Buffer] = set()
+        self.statements = self.program.statements
+
+    def finish(self) -> Program:
+        self.program.inputs = [self._allocate(spec.tensor).buffer for spec in self.graph.inputs]
+        self._nodes(self.graph.main)
+        for name, tensor in self.graph.outputs.items():
+            view = self._view(tensor)
+            self.program.outputs[name] = Output(tensor, view, _bytes(tensor), view.buffer in self.finals)
+        self.program.states = list(self.states.values())
+        return self.program
+
+    def _nodes(self, block: Block) -> None:
+        for node in (node for node in block.nodes if node not in self.inlined):
+            with self.graph.labelled(*node.label):
+                self._node(node)
+
+    def _node(self, node: Node) -> None:
+        match op := node.op:
+            case Operator():
+                self._call(node, op)
+            case Paste():
+                whole = self._allocate(node.results[0])
+                for part, corner in zip(node.operands, op.corners, strict=True):
+                    self._write(part, whole, node.results[0].shape, corner)
+            case Loop():
+                self._loop(node, op)
+            case Branch():
+                self._branch(node)
+            case Resume():
+                (x,) = node.results
+                self.states[op] = State(_bytes(x), name=op.name, tensor=x, initial=self._view(node.operands[0]))
+                self.views[x] = View(self.states[op])
+            case Commit():
+                update = self._apart(node.operands[0], list(self.states.values()))
+                self.statements.append(Update([update], [], self.states[op.state]))
+            case _ if (offset := fusing.view_offset(node)) is not None:
+                self.views[node.results[0]] = self._moved(self._view(node.operands[0]), offset, node.results[0])
+            case _:
+                self._fuse(node.results[0], self._allocate(node.results[0]), node.results[0].shape, node)
+
+    def _allocate(self, x: Tensor) -> View:
+        if any(mentions(size, counter) for size in x.shape for counter in self.graph.facts.counters):
+            raise UnsupportedError("with a shape that changes from one pass of a loop to the next")
+        self.views[x] = View(Buffer(_bytes(x)))
+        return self.views[x]
+
+    def _view(self, x: Tensor) -> View:
+        if x.array is not None:
+            return self.views.setdefault(x, View(Buffer(x.array.nbytes, x.array)))
+        if x.known is None:
+            return self.views[x]
+        self._fuse(x, sizes := View(Buffer(_bytes(x))), x.shape)
+        return sizes
+
+    def _moved(self, view: View, elements: Dim, x: Tensor) -> View:
+        return View(view.buffer, self.graph.facts.resolved(view.offset + elements * np.dtype(x.dtype).itemsize))
+
+    def _apart(self, x: Tensor, overwritten: Sequence[Buffer]) -> View:
+        """A view of `x` that stays true while these buffers change."""
+        if (view := self._view(x)).buffer not in overwritten:
+            return view
+        self.statements.append(Copy([view], [spare := View(Buffer(_bytes(x)))], _bytes(x)))
+        return spare
+
+    def _call(self, node: Node, operator: Operator) -> None:
+        sizes = list(map(self.graph.facts.resolved, node.sizes))
+        results = zip(operator.outputs(*sizes), node.results, strict=True)
+        outputs = {name: self._allocate(result) for name, result in results if self.uses[result]}
+        finals = (node.results[state.result] for state in operator.states)
+        self.finals.update(self.views[final].buffer for final in finals if self.uses[final])
+        inputs = list(map(self._view, node.operands))
+        self.statements.append(OperatorCall(inputs, list(outputs.values()), operator, node.label, list(outputs), sizes))
+
+    def _write(self, x: Tensor, target: View, whole: Shape, corner: Shape) -> None:
+        """Puts `x` in a box of a larger tensor."""
+        target = self._moved(target, flat_position(corner, whole), x)
+        first = next((axis for axis, size in enumerate(x.shape) if not is_one(size)), x.ndim)
+        is_one_run = all(map(equals, x.shape[first + 1 :], whole[first + 1 :]))
+        if is_one_run and x.node not in self.inlined and not formulas.is_literal(x):
+            self.statements.append(Copy([self._view(x)], [target], _bytes(x)))
+        else:
+            self._fuse(x, target, whole)
+
+    def _fuse(self, x: Tensor, target: View, whole: Shape, root: Node | None = None) -> None:
+        nodes, sources, pending = set[Node](), dict[Tensor, None](), [x]
+        while pending:
+            tensor = pending.pop()
+            if tensor.node and (tensor.node is root or tensor.node in self.inlined):
+                pending += [] if tensor.node in nodes else tensor.node.operands
+                nodes.add(tensor.node)
+            elif not formulas.is_literal(tensor):
+                sources[tensor] = None
+        reads = list(map(self._view, sources))
+        self.statements.append(FusedCall(reads, [target], x, nodes, list(sources), whole, self.graph.label))
+
+    def _begin(self, block: Block) -> list[Statement]:
+        """Lowers a block's nodes to a new list, which further statements join until the caller restores its own."""
+        self.statements = [Require([], [], requirement) for requirement in block.requirements]
+        self._nodes(block)
+        return self.statements
+
+    def _loop(self, node: Node, op: Loop) -> None:
+        (block,), outer, count = node.blocks, self.statements, len(node.operands)
+        carried = list(map(self._allocate, node.results[:count]))
+        self.views.update(zip(block.parameters, carried, strict=True))
+        self.finals.update(carried[state.result].buffer for state in op.states)
+        for initial, view in zip(node.operands, carried, strict=True):
+            self._write(initial, view, initial.shape, [0] * initial.ndim)
+        body = self._begin(block)
+        for item, stack in zip(block.results[count:], node.results[count:], strict=True):
+            if self.uses[stack]:
+                place = self._moved(self._allocate(stack), op.counter * product(item.shape), item)
+                body.append(Copy([self._view(item)], [place], _bytes(item)))
+        changed = [(x, view) for x, old, view in zip(block.results, block.parameters, carried, strict=False) if x is not old]
+        updates = [self._apart(x, [view.buffer for view in carried]) for x, _ in changed]
+        body += [Copy([update], [view], _bytes(x)) for update, (x, view) in zip(updates, changed, strict=True)]
+        flag = [] if op.flag is None else [carried[op.flag]]
+        outer.append(Repeat(flag, [], op.counter, simplified(op.count), body))
+        self.statements = outer
+
+    def _branch(self, node: Node) -> None:
+        condition, outer, arms = self._view(node.operands[0]), self.statements, []
+        results = list(map(self._allocate, node.results))
+        for block in node.blocks:
+            arms.append(self._begin(block))
+            for x, view in zip(block.results, results, strict=False):
+                self._write(x, view, x.shape, [0] * x.ndim)
+        outer.append(Choose([condition], [], arms))
+        self.statements = outer

@@ -1,0 +1,22 @@
+"""Rewrites of a graph, each with one job, in the order that they run."""
+
+from tvm_rnn.compiler.passes import carrying, convolutions, pasting, products, tidying
+from tvm_rnn.model.graph import Graph
+
+_PASSES = (
+    tidying.fold_constants,
+    tidying.share_repeats,
+    carrying.carry_layers,
+    convolutions.to_products,
+    products.to_layers,
+    products.absorb_biases,
+    pasting.expand_pads,
+    pasting.expand_concats,
+)
+
+
+def optimize(graph: Graph) -> None:
+    tidying.prune(graph)
+    for step in _PASSES:
+        step(graph)
+        tidying.prune(graph)

@@ -1,0 +1,62 @@
+"""Removes work that is known already, repeated or unused."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from tvm_rnn.compiler.passes.rewriting import again, rewrite
+from tvm_rnn.model.control import Commit
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.sizes import equals
+from tvm_rnn.model.tensor import Node, Tensor
+
+_LARGEST_COMPARED = 64  # elements of a constant
+
+
+def fold_constants(graph: Graph) -> None:
+    """The builder folds as it goes. This is for what became known later, when a free size was found to be fixed."""
+
+    def rule(node: Node) -> list[Tensor] | None:
+        is_known = all(operand.known is not None for operand in node.operands)
+        return again(graph, node, node.operands) if is_known else None
+
+    rewrite(graph, rule)
+
+
+def share_repeats(graph: Graph) -> None:
+    seen: dict[Hashable, Node] = {}
+
+    def identity(x: Tensor) -> Hashable:
+        is_small = x.array is not None and x.array.size <= _LARGEST_COMPARED
+        return (x.dtype, *x.shape, x.array.tobytes()) if x.array is not None and is_small else x
+
+    def rule(node: Node) -> list[Tensor] | None:
+        first = seen.setdefault((graph.current, node.op, *map(identity, node.operands)), node)
+        shapes = [[size for result in each.results for size in result.shape] for each in (node, first)]
+        is_same = len(shapes[0]) == len(shapes[1]) and all(map(equals, [*shapes[0], *node.sizes], [*shapes[1], *first.sizes]))
+        return first.results if first is not node and is_same else None
+
+    rewrite(graph, rule)
+
+
+def reached(graph: Graph, sources: Callable[[Node], Sequence[Tensor]]) -> set[Node | Tensor]:
+    """What the outputs depend on, given what each node does. A state that is read depends on its update."""
+    nodes = list(graph.main.all_nodes())
+    commits = {node.op.state: node for node in nodes if isinstance(node.op, Commit)}
+    owners = {inner: node for node in nodes for block in node.blocks for inner in block.nodes}
+    found: set[Node | Tensor] = set()
+    pending: list[Node | Tensor | None] = list(graph.outputs.values())
+    while pending:
+        if (item := pending.pop()) is None or item in found:
+            continue
+        found.add(item)
+        if isinstance(item, Tensor):
+            pending.append(item.node)
+        else:
+            pending += [*sources(item), *(result for block in item.blocks for result in block.results)]
+            pending += [owners.get(item), *(node for state, node in commits.items() if state is item.op)]
+    return found
+
+
+def prune(graph: Graph) -> None:
+    live = reached(graph, lambda node: node.operands)
+    for block in list(graph.main.blocks()):
+        block.nodes = [node for node in block.nodes if node in live]

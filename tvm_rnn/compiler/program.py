@@ -1,0 +1,127 @@
+"""What a library does in one call: kernels, copies, loops and branches over buffers, and then its states' updates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.tensor import Label, Node, Requirement, Tensor
+from tvm_rnn.ops.base import Dim, Operator, Shape
+
+
+@dataclass(eq=False)
+class Buffer:
+    bytes: Dim
+    data: np.ndarray | None = None  # a constant's
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: Dim = 0  # in bytes
+
+
+@dataclass(eq=False, kw_only=True)
+class State(Buffer):
+    """The caller's own memory once a stream has begun, and until then the initial value."""
+
+    name: str
+    tensor: Tensor
+    initial: View
+
+
+@dataclass(eq=False)
+class Statement:
+    reads: Sequence[View]
+    writes: Sequence[View]
+
+    @property
+    def bodies(self) -> Sequence[list["Statement"]]:
+        return ()
+
+
+@dataclass(eq=False)
+class OperatorCall(Statement):
+    operator: Operator
+    label: Label
+    outputs: Sequence[str]  # those that are used
+    sizes: Shape
+
+
+@dataclass(eq=False)
+class FusedCall(Statement):
+    """Computes `value` from the tensors that it reads, into a box within a tensor of the shape `whole`."""
+
+    value: Tensor
+    nodes: set[Node]
+    sources: Sequence[Tensor]
+    whole: Shape
+    label: Label
+
+
+@dataclass(eq=False)
+class Copy(Statement):
+    bytes: Dim
+
+
+@dataclass(eq=False)
+class Repeat(Statement):
+    """Ends early when the flag that it reads, if any, is false."""
+
+    counter: Dim
+    count: Dim
+    body: list[Statement]
+
+    @property
+    def bodies(self) -> Sequence[list[Statement]]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Choose(Statement):
+    """By the flag that it reads."""
+
+    arms: Sequence[list[Statement]]
+
+    @property
+    def bodies(self) -> Sequence[list[Statement]]:
+        return self.arms
+
+
+@dataclass(eq=False)
+class Require(Statement):
+    requirement: Requirement
+
+
+@dataclass(eq=False)
+class Update(Statement):
+    """What it reads is copied to the state after the last statement, so that a refused call changes nothing."""
+
+    state: State
+
+
+class Output(NamedTuple):
+    tensor: Tensor
+    view: View
+    bytes: Dim
+    is_final_state: bool
+
+
+@dataclass
+class Program:
+    graph: Graph
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: dict[str, Output] = field(default_factory=dict)
+    states: list[State] = field(default_factory=list)
+    statements: list[Statement] = field(default_factory=list)  # which run once the graph's own requirements hold
+
+    def walk(self, statements: Sequence[Statement] | None = None) -> Iterator[Statement]:
+        for statement in self.statements if statements is None else statements:
+            yield statement
+            for body in statement.bodies:
+                yield from self.walk(body)
+
+    @property
+    def calls(self) -> list[OperatorCall]:
+        return [statement for statement in self.walk() if isinstance(statement, OperatorCall)]

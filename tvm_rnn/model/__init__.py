@@ -1,0 +1,1 @@
+"""Models as graphs, and the one builder of operators that every frontend calls."""

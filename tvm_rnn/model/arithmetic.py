@@ -1,0 +1,117 @@
+"""Elementwise operators that are made of several functions, and the usual activations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm_rnn.model import indexing
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.elementwise import is_real
+
+
+def unary(function: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.graph.map(function, x)
+
+
+absolute, sqrt, floor, exp, expm1, log, log1p = map(unary, ("abs", "sqrt", "floor", "exp", "expm1", "log", "log1p"))
+tanh, sigmoid, erfc = map(unary, ("tanh", "sigmoid", "erfc"))
+
+
+def where(condition: Tensor, yes: Any, no: Any) -> Tensor:
+    return condition.graph.map("where", condition, yes, no)
+
+
+def equal(a: Tensor, b: Any) -> Tensor:
+    return a.graph.map("equal", a, b)
+
+
+def divide(a: Tensor, b: Any, function: str = "divide") -> Tensor:
+    """Also `floor_divide`, `modulo` with the divisor's sign, and `remainder` with the dividend's.
+
+    An integer divisor of zero is refused, and the lowest integer over -1 wraps round to itself.
+    """
+    graph = a.graph
+    b = b if isinstance(b, Tensor) else graph.constant(b, a.dtype)
+    if is_real(a.dtype):
+        return floor(a / b) if function == "floor_divide" else graph.map(function, a, b)
+    return graph.map(function, a, graph.cast(indexing.checked(b, "divisor"), b.dtype))
+
+
+def power(x: Tensor, exponent: Any) -> Tensor:
+    exponent = exponent if isinstance(exponent, Tensor) else x.graph.constant(exponent)
+    array = exponent.array
+    if array is not None and array.size == 1 and array.ndim <= x.ndim and array.item() in (1, 2, 3, 4):
+        return math.prod([x] * (int(array.item()) - 1), start=x)
+    return x.graph.map("power", x, x.graph.cast(exponent, x.dtype))
+
+
+def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    x = x if low is None else x.graph.map("maximum", x, low)
+    return x if high is None else x.graph.map("minimum", x, high)
+
+
+def ceil(x: Tensor) -> Tensor:
+    return -floor(-x)
+
+
+def trunc(x: Tensor) -> Tensor:
+    return where(x < 0, ceil(x), floor(x))
+
+
+def sign(x: Tensor) -> Tensor:
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return ~equal(x, x)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return 1 / sqrt(x)
+
+
+def relu(x: Tensor) -> Tensor:
+    return clip(x, 0)
+
+
+def leaky_relu(x: Tensor, slope: Any) -> Tensor:
+    return where(x < 0, x * slope, x)
+
+
+def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    y = where(x > 0, x, expm1(x if input_scale == 1 else x * input_scale) * alpha)
+    return y if scale == 1 else y * scale
+
+
+def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return clip(x * alpha + beta, 0, 1)
+
+
+def hard_swish(x: Tensor, alpha: float = 1 / 6, beta: float = 0.5) -> Tensor:
+    return x * hard_sigmoid(x, alpha, beta)
+
+
+def swish(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def softsign(x: Tensor) -> Tensor:
+    return x / (absolute(x) + 1)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return relu(x) + log1p(exp(-absolute(x)))
+
+
+def mish(x: Tensor) -> Tensor:
+    """x * tanh(softplus(x)) with one exponential. The factor has reached 1 long before the bound."""
+    e = exp(clip(x, None, 20))
+    grown = e * (e + 2)
+    return x * (grown / (grown + 2))
+
+
+def gelu(x: Tensor, by_tanh: bool = False) -> Tensor:
+    """The usual 1 + erf and 1 + tanh would cancel for negative x."""
+    if by_tanh:
+        return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+    return x * 0.5 * erfc(x * -math.sqrt(0.5))

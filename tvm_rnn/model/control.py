@@ -1,0 +1,121 @@
+"""Loops, branches and states."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_rnn.model import shaping
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.refusals import FreeSizeError, UnsuitedError, UnsupportedError
+from tvm_rnn.model.sizes import mentions, shape_text
+from tvm_rnn.model.tensor import Block, Requirement, Tensor
+from tvm_rnn.ops.base import Carried, Dim, Op, Port
+
+Body = Callable[[Dim, list[Tensor]], Sequence[Tensor]]
+Arm = Callable[[], Sequence[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Op):
+    """Its operands start the body's parameters. The body gives their next values, and then any items to stack."""
+
+    counter: tirx.Var
+    count: Dim
+    flag: int | None = None  # a parameter that ends the loop early, once it is false
+    carried: tuple[Carried, ...] = ()  # the parameters that a stream carries
+    backwards_in_time: bool = False
+
+    @property
+    def states(self) -> Sequence[Carried]:
+        return self.carried
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Op):
+    """Runs its first block if its operand is true, and otherwise its second."""
+
+
+@dataclass(frozen=True, eq=False)
+class Resume(Op):
+    """A state: its operand in a stream's first call, and afterwards what the last call committed."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Commit(Op):
+    """Its operand becomes the state's value, if the whole call succeeds."""
+
+    state: Resume
+
+
+def resume(name: str, initial: Tensor) -> Tensor:
+    return initial.graph.apply(Resume(name), [initial], initial.shape)
+
+
+def commit(state: Tensor, value: Tensor) -> None:
+    """`state` is what `resume` gave."""
+    assert state.node and isinstance(state.node.op, Resume)
+    state.graph.emit(Commit(state.node.op), [_like(state, value, f"the state {state.node.op.name!r}")], [])
+
+
+def _like(model: Tensor, x: Tensor, role: str) -> Tensor:
+    x.graph.require(x.dtype == model.dtype, f"expected {role} of type {model.dtype}, found {x.dtype}")
+    return shaping.conform(x, model.shape, role)
+
+
+def loop(graph: Graph, count: Dim, initial: Sequence[Tensor], body: Body, flag: int | None = None) -> list[Tensor]:
+    """The carried tensors' last values, and then each further result of `body`, stacked along a new first axis.
+
+    `body` takes the number of the pass and the carried tensors, and gives their next values first.
+    """
+    op = Loop(tirx.Var("pass", "int64"), graph.facts.larger(count, 0), flag)
+    graph.facts.counters[op.counter] = op.count
+    with graph.inside(Block([graph.variable(x.shape, x.dtype) for x in initial])) as block:
+        block.results = list(body(op.counter, list(block.parameters)))
+        for parameter, update in zip(block.parameters, block.results, strict=False):
+            _like(parameter, update, "a carried tensor")
+    items = block.results[len(initial) :]
+    if items and flag is not None:
+        raise UnsupportedError("whose output's length depends on values")
+    ports = [*(x.port for x in initial), *(Port([op.count, *x.shape], x.dtype) for x in items)]
+    if any(mentions(size, op.counter) for port in ports for size in port.shape):
+        raise UnsupportedError("with a tensor whose shape changes from pass to pass")
+    return graph.emit(op, initial, ports, blocks=[block])
+
+
+def branch(condition: Tensor, yes: Arm, no: Arm) -> list[Tensor]:
+    """An arm that does not suit the sizes is refused only in a call that takes it."""
+    graph, condition = condition.graph, condition.graph.cast(shaping.reshape(condition, []), "bool")
+    if condition.array is not None:
+        return list((yes if condition.array else no)())
+    arms = [_arm(graph, yes), _arm(graph, no)]
+    suited = [block for block, failure in arms if not failure]
+    if not suited:
+        raise UnsuitedError(arms[0][1])
+    for block in suited[1:]:
+        _agree(condition, suited[0].results, block)
+    return graph.emit(Branch(), [condition], [x.port for x in suited[0].results], (), [a for a, _ in arms])
+
+
+def _arm(graph: Graph, build: Arm) -> tuple[Block, str]:
+    """A block, and the reason if it does nothing but refuse the call."""
+    try:
+        with graph.inside(Block()) as block:
+            block.results = list(build())
+    except UnsuitedError as error:
+        return Block(requirements=[Requirement(tirx.const(False, "bool"), str(error))]), str(error)
+    return block, ""
+
+
+def _agree(condition: Tensor, results: Sequence[Tensor], other: Block) -> None:
+    try:
+        with condition.graph.inside(other):
+            for result, counterpart in zip(results, other.results, strict=True):
+                _like(result, counterpart, "a result")
+    except UnsuitedError:
+        shapes = " and ".join(", ".join(shape_text(x.shape) for x in side) for side in (results, other.results))
+        if condition.is_from_sizes:
+            raise FreeSizeError(f"its condition depends on a free dimension, and its branches give {shapes}") from None
+        raise UnsupportedError(f"whose branches give different shapes or types, {shapes},") from None

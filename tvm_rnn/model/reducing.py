@@ -1,0 +1,113 @@
+"""Reductions, and the softmax and normalisations that are made of them."""
+
+from collections.abc import Iterable
+
+from tvm import tirx
+
+from tvm_rnn.model import shaping
+from tvm_rnn.model.arithmetic import absolute, exp, log, rsqrt, where
+from tvm_rnn.model.sizes import product, text
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.base import Port, is_one
+from tvm_rnn.ops.elementwise import is_real
+from tvm_rnn.ops.reductions import Reduce
+from tvm_rnn.ops.serial import RunningSum
+
+Axes = Iterable[int] | None  # None for all. Over none at all, each element is reduced alone.
+_COMPUTED_IN = {"bool": "uint8", "float16": "float32"}
+
+
+def _listed(x: Tensor, axes: Axes) -> list[int]:
+    return list(range(x.ndim)) if axes is None else sorted(shaping.axes_in(x.ndim, axes))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.graph.cast(x, _COMPUTED_IN.get(x.dtype, x.dtype))
+
+
+def _finished(y: Tensor, like: Tensor, axes: Axes, keep: bool) -> Tensor:
+    y = y.graph.cast(y, like.dtype)
+    return y if keep else shaping.squeeze(y, _listed(like, axes))
+
+
+def reduce(x: Tensor, function: str, axes: Axes = None, keep: bool = False) -> Tensor:
+    """With `add`, `multiply`, `maximum` or `minimum`. The last two keep a NaN, and are `any` and `all` for flags."""
+    axes, y = _listed(x, axes), _widened(x)
+    if not all(is_one(x.shape[axis]) for axis in axes):
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        y = x.graph.apply(Reduce(function, tuple(axes)), [y], shape)
+    return _finished(y, x, axes, keep)
+
+
+def total(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    return reduce(x, "add", axes, keep)
+
+
+def mean(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    axes = _listed(x, axes)
+    sums, count = total(_widened(x), axes, keep=True), product(x.shape[axis] for axis in axes)
+    if not is_real(x.dtype):
+        message = f"expected some integers to take the mean of, found {text(count)}"
+        x.graph.require(tirx.any(count > 0, shaping.elements(sums) < 1), message)
+        count = x.graph.facts.larger(count, 1)
+    return _finished(sums / count, x, axes, keep)
+
+
+def _peak(x: Tensor, axes: Axes) -> Tensor:
+    return reduce(x, "maximum", axes, keep=True)
+
+
+def log_sum_exp(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    axes = _listed(x, axes)
+    peak = _peak(x, axes)
+    peak = where(absolute(peak) < float("inf"), peak, 0)
+    return _finished(log(total(exp(x - peak), axes, keep=True)) + peak, x, axes, keep)
+
+
+def softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
+    powers = exp(x - _peak(x, axes := list(axes)))
+    return powers * (1 / total(powers, axes, keep=True))
+
+
+def log_softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
+    lowered = x - _peak(x, axes := list(axes))
+    return lowered - log(total(exp(lowered), axes, keep=True))
+
+
+def normalized(x: Tensor, axes: Iterable[int], epsilon: float, centred: bool = True) -> Tensor:
+    """With a mean of 0 and a variance of 1, or just with a mean square of 1."""
+    axes, y = list(axes), _widened(x)
+    y = y - mean(y, axes, keep=True) if centred else y
+    return x.graph.cast(y * rsqrt(mean(y * y, axes, keep=True) + epsilon), x.dtype)
+
+
+def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None, axis: int | None = None) -> Tensor:
+    """Scales and shifts by tensors that broadcast, or by vectors along an axis."""
+    for function, tensor in ("multiply", scale), ("add", shift):
+        if tensor is not None:
+            tensor = x.graph.cast(tensor, x.dtype)
+            x = x.graph.map(function, x, tensor if axis is None else shaping.along(tensor, axis, x.ndim))
+    return x
+
+
+def group_normalized(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    """Of [batch, channels, ...]."""
+    grouped = shaping.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    return shaping.reshape(normalized(grouped, range(2, grouped.ndim), epsilon), x.shape)
+
+
+def batch_normalized(
+    x: Tensor, axis: int, scale: Tensor | None, shift: Tensor | None, average: Tensor, variance: Tensor, epsilon: float
+) -> Tensor:
+    factor = affine(rsqrt(_widened(variance) + epsilon), scale, None)
+    return affine(x, factor, affine(-factor, average, shift), axis)
+
+
+def running_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    axis = shaping.axis_in(x.ndim, axis)
+    y, shape = shaping.flip(_widened(x), [axis] * reverse), x.shape
+    if exclusive:
+        y = shaping.window(shaping.pad_along(y, axis, 1, 0), axis, 0, shape[axis])
+    sizes = product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
+    (y,) = x.graph.emit(RunningSum(axis, y.dtype), [y], [Port(shape, y.dtype)], sizes)
+    return x.graph.cast(shaping.flip(y, [axis] * reverse), x.dtype)

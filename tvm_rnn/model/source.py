@@ -1,0 +1,40 @@
+"""What `build` and `tune` take."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tvm_rnn.model.graph import Graph
+
+Runner = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
+
+# TVM's builders and torch.export keep global state, so threads take turns at them. A fork waits its turn too, or the
+# child would inherit that state half-changed.
+_TURN = threading.RLock()
+os.register_at_fork(before=_TURN.acquire, after_in_parent=_TURN.release, after_in_child=_TURN.release)
+
+
+@contextmanager
+def in_turn() -> Iterator[None]:
+    with _TURN:
+        yield
+
+
+class Model(ABC):
+    """It holds its source, and becomes a graph once the shapes are known."""
+
+    @abstractmethod
+    def trace(self, graph: Graph) -> None:
+        """Declares the inputs of an empty graph, adds its nodes, and names its outputs."""
+
+    def input_shapes(self) -> Mapping[str, Sequence[int | str]]:
+        """For a model whose free dimensions, the strings here, may have to be fixed before it compiles."""
+        return {}
+
+    def reference(self) -> tuple[str, Runner] | None:
+        """The name of the model's own runtime and a function that runs it, if that is installed."""
+        return None

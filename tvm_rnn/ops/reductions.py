@@ -1,0 +1,58 @@
+"""Formulas that combine many elements into one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+
+from tvm_rnn.ops.base import Element, Formula, Operand
+from tvm_rnn.ops.elementwise import FUNCTIONS, is_real
+
+
+def identity(function: str, dtype: str) -> float:
+    """What a reduction over nothing gives."""
+    if function in ("add", "multiply"):
+        return int(function == "multiply")
+    lowest, highest = (-np.inf, np.inf) if is_real(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return lowest if function == "maximum" else highest
+
+
+@dataclass(frozen=True)
+class Reduce(Formula):
+    """The reduced axes remain, with a size of 1."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    reduces = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        def term(inner: Sequence[Expr]) -> Expr:
+            places = dict(zip(self.axes, inner, strict=True))
+            return operands[0].at([places.get(axis, outer) for axis, outer in enumerate(at.position)])
+
+        return at.reduce(self.function, [operands[0].shape[axis] for axis in self.axes], term)
+
+    def evaluate(self, shape: tuple[int, ...], *arrays: np.ndarray) -> np.ndarray:
+        start = identity(self.function, str(arrays[0].dtype))
+        return FUNCTIONS[self.function].array.reduce(arrays[0], self.axes, keepdims=True, initial=start)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class MatMul(Formula):
+    """Of matrices in the last two axes. The others broadcast."""
+
+    reduces = repeats = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        (a, b), (*batch, row, column) = operands, at.position
+
+        def term(inner: Sequence[Expr]) -> Expr:
+            return tirx.Mul(a.broadcast_at([*batch, row, *inner]), b.broadcast_at([*batch, *inner, column]))
+
+        return at.reduce("add", a.shape[-1:], term)
+
+    def evaluate(self, shape: tuple[int, ...], *arrays: np.ndarray) -> np.ndarray:
+        return np.matmul(*arrays)

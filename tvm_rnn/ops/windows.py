@@ -1,0 +1,127 @@
+"""Formulas that slide a window. Convolutions take [batch, *space, channels]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tvm import tirx
+from tvm.ir import Expr
+
+from tvm_rnn.ops.base import Dim, Element, Formula, Operand, wide
+
+
+class Window(NamedTuple):
+    """Along one axis. Where it reaches outside its operand, it sees zeros."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def is_padded(self) -> bool:
+        return not all(isinstance(amount, int) and amount <= 0 for amount in (self.before, self.after))
+
+
+def _guarded(x: Operand, position: Sequence[Expr], conditions: Sequence[Expr]) -> Expr:
+    value = x.at(position)
+    return tirx.if_then_else(tirx.all(*conditions), value, tirx.const(0, x.dtype)) if conditions else value
+
+
+def _seen(at: Element, x: Operand, windows: Sequence[Window], taps: Sequence[Expr], channel: Expr) -> Expr:
+    """What these taps of one output see."""
+    places, inside = [], []
+    for window, output, tap, size in zip(windows, at.position[1:], taps, x.shape[1:], strict=False):
+        places.append(output * window.stride + tap * window.dilation - at.size(window.before))
+        inside += [places[-1] >= 0, places[-1] < at.size(size)] * window.is_padded
+    return _guarded(x, [at.position[0], *places, channel], inside)
+
+
+def _spread(at: Element, x: Operand, windows: Sequence[Window], taps: Sequence[Expr], rest: Sequence[Expr]) -> Expr:
+    """The input that reaches one output through these taps, in a transposed convolution."""
+    places, inside = [], []
+    for window, output, tap, size in zip(windows, at.position[1:], taps, x.shape[1:], strict=False):
+        distance = output + at.size(window.before) - tap * window.dilation
+        places.append(distance // window.stride)
+        inside += [tap < window.taps, distance % window.stride < 1, distance >= 0, places[-1] < at.size(size)]
+    return _guarded(x, [at.position[0], *places, *rest], inside)
+
+
+@dataclass(frozen=True)
+class Pool(Formula):
+    """Has a window for every axis, and no padding."""
+
+    function: str
+    windows: tuple[Window, ...]
+
+    reduces = repeats = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        def term(taps: Sequence[Expr]) -> Expr:
+            axes = zip(self.windows, at.position, taps, strict=True)
+            return operands[0].at([output * window.stride + tap * window.dilation for window, output, tap in axes])
+
+        return at.reduce(self.function, [window.taps for window in self.windows], term)
+
+
+@dataclass(frozen=True)
+class Convolve(Formula):
+    """With weights of shape [*taps, inputs of a group, outputs]. When transposed, its padding crops the result."""
+
+    windows: tuple[Window, ...]
+    groups: int
+    transposed: bool
+
+    reduces = repeats = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        (x, weight), output = operands, at.position[-1]
+        *_, members, outputs = weight.shape
+        first = wide(0) if self.groups == 1 else output // at.size(outputs // self.groups) * at.size(members)
+
+        def term(inner: Sequence[Expr]) -> Expr:
+            *taps, member = inner
+            if self.transposed:
+                value = _spread(at, x, self.windows, taps, [first + member])
+            else:
+                value = _seen(at, x, self.windows, taps, first + member)
+            return tirx.Mul(value, weight.at([*inner, output]))
+
+        return at.reduce("add", weight.shape[:-1], term)
+
+
+@dataclass(frozen=True)
+class Patches(Formula):
+    """[batch, *outputs, *taps, channels]: everything that each output sees."""
+
+    windows: tuple[Window, ...]
+
+    repeats = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        return _seen(at, operands[0], self.windows, at.position[1 + len(self.windows) : -1], at.position[-1])
+
+
+@dataclass(frozen=True)
+class OverlapAdd(Formula):
+    """The transpose of `Patches`: sums [batch, *inputs, *taps, channels] into the outputs that each tap reaches."""
+
+    windows: tuple[Window, ...]
+
+    reduces = repeats = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        # Without dilation, only every stride-th tap can reach a given output.
+        periods = [window.stride if window.dilation == 1 else 1 for window in self.windows]
+
+        def term(turns: Sequence[Expr]) -> Expr:
+            axes = zip(self.windows, periods, at.position[1:], turns, strict=False)
+            taps = [(output + at.size(window.before)) % period + turn * period for window, period, output, turn in axes]
+            return _spread(at, operands[0], self.windows, taps, [*taps, at.position[-1]])
+
+        return at.reduce("add", [-(-w.taps // period) for w, period in zip(self.windows, periods, strict=True)], term)

@@ -1,0 +1,1 @@
+"""What a library is built for, and the tools that build it."""
