@@ -6,9 +6,8 @@ from pathlib import Path
 
 from benchmarks.runners import Runner
 from benchmarks.suite import Row
-from tvm_rnn.target import targets
-from tvm_rnn.target import toolchain
 from tvm_rnn.runtime.local import LocalSession
+from tvm_rnn.target import targets, toolchain
 
 _SUMS, _COUNT, _PASSES = 12, 20_000, 8
 

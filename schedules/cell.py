@@ -14,7 +14,7 @@ from tvm_rnn.schedules.lowering import lower, schedule_of
 from tvm_rnn.schedules.plan import Plan
 from tvm_rnn.schedules.precision import pad
 from tvm_rnn.schedules.product import Product, lanes_for
-from tvm_rnn.schedules.routine import Index, Arena, Pointer, Routine, largest_divisor, round_up
+from tvm_rnn.schedules.routine import Arena, Index, Pointer, Routine, largest_divisor, round_up
 from tvm_rnn.schedules.settings import Machine, Settings
 
 FLOAT = 4  # bytes

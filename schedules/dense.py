@@ -2,7 +2,7 @@
 
 from tvm_rnn.ops.linear import Linear
 from tvm_rnn.schedules.product import Product
-from tvm_rnn.schedules.routine import Kernel, Arena, Functions, Routine, Signature, ceil_div, smaller
+from tvm_rnn.schedules.routine import Arena, Functions, Kernel, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
 
 CHUNK_BYTES = 256 * 1024  # a chunk's rows pass once per panel, so they should stay in the second cache

@@ -6,7 +6,7 @@ from tvm_rnn.ops.linear import Lookup, table_row
 from tvm_rnn.schedules.lowering import lower, schedule_of, vectorize
 from tvm_rnn.schedules.precision import block_size, narrow
 from tvm_rnn.schedules.product import WORTH_A_THREAD
-from tvm_rnn.schedules.routine import Index, Kernel, Arena, Functions, Routine, Signature, ceil_div, smaller
+from tvm_rnn.schedules.routine import Arena, Functions, Index, Kernel, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
 
 

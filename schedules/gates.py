@@ -42,7 +42,9 @@ def schedule(
     blocks = loops.get_child_blocks(loops.get_sblock("root"))
     row, unit = loops.get_loops(blocks[-1])
     vectors = step.padded // lanes
-    if machine.is_aarch64:  # the vectors are written one after another, and `ordered` overlaps them as the registers allow
+    if (
+        machine.is_aarch64
+    ):  # the vectors are written one after another, and `ordered` overlaps them as the registers allow
         vector, lane = loops.split(unit, [None, lanes])
         outer, vector = loops.split(vector, [None, vectors if vectors <= abreast + 1 else abreast])
     else:

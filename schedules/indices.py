@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tvm_rnn.ops.indices import Checked, StepOrder
-from tvm_rnn.schedules.routine import Kernel, Functions, Routine, Signature, index, larger, select
+from tvm_rnn.schedules.routine import Functions, Kernel, Routine, Signature, index, larger, select
 from tvm_rnn.schedules.settings import Settings
 
 

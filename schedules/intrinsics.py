@@ -28,7 +28,9 @@ def reach(base: Expr, offset: int) -> tuple[Expr, Expr]:
 
 
 def prefetch(machine: Machine, base: Expr, offset: int) -> tirx.Stmt:
-    if machine.is_aarch64:  # LLVM's own would make this address the loop's pointer, and leave the loads out of its reach
+    if (
+        machine.is_aarch64
+    ):  # LLVM's own would make this address the loop's pointer, and leave the loads out of its reach
         return tirx.Evaluate(assembly("void", "prfm pldl1keep, [$0, $1]", "r,i", *reach(base, offset)))
     for_reading, into_every_cache, of_data = 0, 3, 1
     address = tirx.handle_add_byte_offset(base, offset)

@@ -8,7 +8,7 @@ from tvm_rnn.schedules.conversion import Conversion
 from tvm_rnn.schedules.families import choose_family
 from tvm_rnn.schedules.packing import Panel
 from tvm_rnn.schedules.precision import block_size, pad, rounded
-from tvm_rnn.schedules.routine import Index, Arena, Pointer, Functions, Routine, ceil_div, round_up, select
+from tvm_rnn.schedules.routine import Arena, Functions, Index, Pointer, Routine, ceil_div, round_up, select
 from tvm_rnn.schedules.settings import Machine, Settings
 from tvm_rnn.schedules.tiles import Tile, tile_function
 from tvm_rnn.schedules.tiling import Shape, choose_tiling

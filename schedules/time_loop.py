@@ -13,11 +13,11 @@ from tvm_rnn.ops.recurrent import Recurrent
 from tvm_rnn.schedules.cell import BoundCell, CellCode
 from tvm_rnn.schedules.plan import group_size, make_plan, worth_threads
 from tvm_rnn.schedules.routine import (
+    Arena,
+    Functions,
     Index,
     Kernel,
-    Arena,
     Pointer,
-    Functions,
     Routine,
     Signature,
     ceil_div,
@@ -68,7 +68,9 @@ def schedule(layer: Recurrent, signature: Signature, settings: Settings, functio
 class _Group:
     """Writes the function that runs one group of sequences in one direction, from first state to last."""
 
-    def __init__(self, layer: Recurrent, signature: Signature, code: CellCode, functions: Functions, back: bool) -> None:
+    def __init__(
+        self, layer: Recurrent, signature: Signature, code: CellCode, functions: Functions, back: bool
+    ) -> None:
         self.layer, self.code, self.backwards = layer, code, back
         routine = self.routine = Routine(functions)
         self.inputs = {name: routine.pointer(port.dtype) for name, port in layer.inputs(0, 0).items()}

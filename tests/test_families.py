@@ -11,9 +11,9 @@ from test_precision import quantized
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.compiler import records
-from tvm_rnn.target import targets
 from tvm_rnn.ops.linear import HALF_PEAK
 from tvm_rnn.schedules.families import FAMILIES, choose_family
+from tvm_rnn.target import targets
 
 # A family, a target that gets it, and the instruction that shows it. vpdpbusd is in test_precision.py.
 CASES = [

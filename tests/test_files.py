@@ -20,12 +20,11 @@ from reference import Layer, assert_close
 
 import tvm_rnn
 from tvm_rnn import layers
-from tvm_rnn.compiler import records
-from tvm_rnn.target import targets
 from tvm_rnn.cli import main
-from tvm_rnn.compiler import pipeline
+from tvm_rnn.compiler import pipeline, records
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import library
+from tvm_rnn.target import targets
 
 KEPT = Path(__file__).parent / "kept"
 KEPT_LAYER = Layer("GRU", 3, 20)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tvm_rnn
+from tvm_rnn.model.graph import Graph
 
 VECTORS = Path(__file__).parent / "vectors" / "ncnn_models"
 FOLDERS = sorted(VECTORS.iterdir())
@@ -45,7 +46,6 @@ def assert_same(found, expected):
 
 
 def assert_agrees(model, net, inputs):
-    pytest.importorskip("ncnn")
     assert_same(net.run(inputs), model.reference()[1](inputs))
 
 
@@ -209,7 +209,8 @@ def test_fuzzed_files_give_a_graph_or_an_error(tmp_path):
         (tmp_path / "model.param").write_bytes(text)
         (tmp_path / "model.bin").write_bytes(data)
         try:
-            assert tvm_rnn.read(tmp_path / "model.param").trace({}).outputs
+            tvm_rnn.read(tmp_path / "model.param").trace(graph := Graph())
+            assert graph.outputs
         except tvm_rnn.Error:
             refused += 1
     assert 0 < refused < runs

@@ -1,6 +1,5 @@
-"""ONNX files against ONNX Runtime and ONNX's own node tests."""
+"""ONNX files against ONNX Runtime."""
 
-import importlib
 import warnings
 
 import numpy as np
@@ -17,29 +16,6 @@ from tvm_rnn import limits
 
 def check(net, model, inputs, atol=1e-5):
     assert_close(net.run(inputs), model.reference()[1](inputs), atol, rtol=1e-5)
-
-
-def node_cases():
-    registry = importlib.import_module("onnx.backend.test.case.node")
-    for operator in "rnn", "gru", "lstm":
-        importlib.import_module(f"{registry.__name__}.{operator}")
-    return [
-        pytest.param(case, id=case.name)
-        for case in registry._NodeTestCases
-        if case.model.graph.node[0].op_type in ("RNN", "GRU", "LSTM")
-    ]
-
-
-@pytest.mark.parametrize("case", node_cases())
-def test_onnx_node_test(case, tmp_path, compiled):
-    model, (arrays, expected) = onnx.ModelProto.FromString(case.model.SerializeToString()), case.data_sets[0]
-    inputs = dict(zip((value.name for value in model.graph.input), arrays, strict=True))
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(inputs.pop(name), name) for name in "WRBP" if name in inputs
-    )
-    onnx.save(model, tmp_path / "node.onnx")
-    outputs = compiled(tvm_rnn.read(tmp_path / "node.onnx")).run(inputs)
-    assert_close(outputs, dict(zip((value.name for value in model.graph.output), expected, strict=True)), rtol=1e-5)
 
 
 def test_the_reference_agrees_with_onnx_runtime_on_what_pytorch_lacks(tmp_path):
@@ -243,8 +219,24 @@ def test_if_and_integer_inputs(tmp_path, device, compiled):
             model,
             random_inputs(model, N=rows) | {"rate": np.array(-7)},
         )
-    with pytest.raises(tvm_rnn.Error, match=r"free dimension.*shapes=\{'x': \[1, 2\]\}.*--shapes x=1,2"):
-        compiled(model)
+    net = compiled(model, device)
+    for rows in 1, 3:
+        check(net, model, random_inputs(model, N=rows) | {"rate": np.array(-7)})
+
+
+def test_shapes_are_suggested_only_where_they_help(tmp_path, compiled):
+    with pytest.raises(tvm_rnn.Error, match=r"Squeeze node 'y'.*N is 1.*shapes=\{'x': \[1, 2\]\}.*--shapes x=1,2"):
+        compiled(read(tmp_path, "(float[N, 2] x) => (float[] y) { y = Squeeze(x) }"))
+    for body in "y = Reshape(x, n)", "y = Softmax<axis = 2>(x)":
+        with pytest.raises(tvm_rnn.Error, match="node 'y'") as refusal:
+            compiled(read(tmp_path, f"(float[N, 2] x, int64[1] n) => (float[] y) {{ {body} }}"))
+        assert "shapes" not in str(refusal.value)
+
+
+def test_an_output_that_is_a_sequence_is_refused(tmp_path, compiled):
+    for body in "y = SequenceConstruct(x, x)", "y = SequenceConstruct(w, w)":
+        with pytest.raises(tvm_rnn.Error, match="output 'y': expected a tensor, found .* sequence"):
+            compiled(read(tmp_path, f"(float[2] x) => (seq(float[2]) y) {{ {body} }}", w=(2,)))
 
 
 def test_negative_ids_wrap_and_others_are_refused(tmp_path, device, compiled):

@@ -110,9 +110,9 @@ def test_refusals_reach_into_bodies_and_past_other_failures(tmp_path, compiled):
         a = Squeeze(x)
         b = If(flag) <then_branch = t () => (float[] p) { [inner] p = Acos(x) },
                       else_branch = e () => (float[] q) { q = Neg(x) }>
-        [norm] c, mean = LayerNormalization(x, scale)
+        [norm] c, mean = BatchNormalization<training_mode = 1>(x, scale, scale, scale, scale)
     }"""
     with pytest.raises(tvm_rnn.Error) as refusal:
         compiled(read(tmp_path, text, scale=(4,)))
-    for part in "If with a condition", "Acos (node 'inner')", "with more than one output (node 'norm')":
+    for part in "Acos (node 'inner')", "in training mode (node 'norm')":
         assert part in str(refusal.value)

@@ -14,10 +14,10 @@ from tvm import tirx
 
 import tvm_rnn
 from tvm_rnn import layers
-from tvm_rnn.target import targets
 from tvm_rnn.cli.demo import Pronouncer
 from tvm_rnn.schedules.families import choose_family
 from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.target import targets
 
 # maddubs or VNNI, sdot, and smull on a core that has nothing newer.
 PATHS = ["local", "emulator", "emulator:cortex-a53"]

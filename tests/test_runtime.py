@@ -20,7 +20,7 @@ from reference import Layer, assert_close
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.cli import main
-from tvm_rnn.model.graph import Graph, Model
+from tvm_rnn.model.source import Model
 from tvm_rnn.runtime.call import Call
 from tvm_rnn.schedules.product import WORTH_A_THREAD
 
@@ -318,12 +318,10 @@ def test_a_child_forked_during_a_build_can_build(tmp_path):
     inside, forking = threading.Event(), threading.Event()
 
     class Pausing(Model):
-        def trace(self, shapes):
-            graph = layers.Dense([[2.0]]).trace(shapes)
-            with Graph({}).body():
-                inside.set()
-                forking.wait()
-            return graph
+        def trace(self, graph):
+            layers.Dense([[2.0]]).trace(graph)
+            inside.set()
+            forking.wait()
 
     def check():
         with ThreadPoolExecutor(1) as other:  # which would wait for a lock that the child inherited

@@ -16,13 +16,13 @@ from reference import Layer, assert_close
 
 import tvm_rnn
 from tvm_rnn import layers
-from tvm_rnn.target import targets
 from tvm_rnn.compiler import pipeline
 from tvm_rnn.compiler.linking import link
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import library
 from tvm_rnn.schedules.precision import rounded
 from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.target import targets
 from tvm_rnn.tuning.tasks import tasks_of
 
 EVERY_TILE = bool(os.environ.get("TVM_RNN_EVERY_TILE"))
@@ -111,7 +111,7 @@ def test_small_fixed_layers_that_llvm_inlines_whole(inputs, units, steps, device
 def test_llvm_is_never_told_that_scratch_cannot_overlap():
     options = Options(targets.resolve("cortex-a55"))
     model = tvm_rnn.Sequential(Layer("LSTM", 3, 20).model, layers.Dense(np.ones((2, 20))))
-    kernels, _fused = link.machine_code(pipeline.prepare(model, options, None).scheduled.program, options.target)
+    kernels, _fused = link.machine_code(pipeline.prepare(model, options, None).scheduled.functions, options.target)
     assert len(set(re.findall(r"!tbaa (!\d+)", kernels.inspect_source("ll")))) == 1
 
 

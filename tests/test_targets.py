@@ -14,12 +14,11 @@ from tvm.target import codegen
 
 import tvm_rnn
 from tvm_rnn import devices, layers
-from tvm_rnn.target import cores
-from tvm_rnn.target import targets
 from tvm_rnn.compiler import options, pipeline
 from tvm_rnn.compiler.linking import link
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.cpu import AARCH64_FEATURES, Cpu, local_cpu
+from tvm_rnn.target import cores, targets
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,7 @@ def test_a_phone_gets_an_android_library_even_for_a_named_core():
 def test_no_core_gets_an_instruction_that_load_does_not_check(tmp_path):
     """The disassembler is told only of the extensions in the manifest, so it cannot decode any other."""
     model = tvm_rnn.Sequential(layers.Embedding(np.ones((5, 300))), Layer("RNN", 300, 4).model)
-    program = pipeline.prepare(model, options.Options(targets.resolve("aarch64")), None).scheduled.program
+    program = pipeline.prepare(model, options.Options(targets.resolve("aarch64")), None).scheduled.functions
     newest = [name for name in sorted(targets._cores("aarch64")) if re.match("c1|.*[x7]25|apple-m|ampere1[bc]", name)]
     for name in (*newest, "cortex-a53", "cortex-a76", "cortex-a510", "neoverse-v2", "olympus", "oryon-1", "a64fx"):
         target = targets.resolve(name)

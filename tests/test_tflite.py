@@ -4,12 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
+from tflite_writer import Writer
 
 import tvm_rnn
-
-pytest.importorskip("tflite")
-pytest.importorskip("ai_edge_litert")
-from tflite_writer import Writer
+from tvm_rnn.model.graph import Graph
 
 RELU, RELU6, TANH = 1, 3, 4
 rng = np.random.default_rng(0)
@@ -113,15 +112,23 @@ def test_free_sizes_and_checked_ids(tmp_path, compiled, device):
             net.run({"ids": [[bad]]})
 
 
-def test_convolutions_ask_for_fixed_sizes(tmp_path, compiled):
+def test_convolutions(tmp_path, compiled):
     writer, strides = Writer(), {"strideW": 1, "strideH": 2}
     y = writer.node("CONV_2D", [writer.input("x", (1, -1, 4, 2)), floats(3, 3, 2, 2), floats(3)], "Conv2D", **strides)
     inputs = [y, floats(1, 2, 2, 3), floats(3)]
     y = writer.node("DEPTHWISE_CONV_2D", inputs, "DepthwiseConv2D", depthMultiplier=1, padding=1, **strides)
     model = tvm_rnn.read(writer.save(tmp_path, writer.node("MEAN", [y, [1]], "Reducer")))
-    with pytest.raises(tvm_rnn.Error, match=r"CONV_2D.*shapes="):
-        compiled(model)
-    assert_agrees(model, compiled(model, shapes={"x": (1, 9, 4, 2)}), {"x": floats(1, 9, 4, 2)})
+    net = compiled(model)
+    for height in 8, 9:
+        assert_agrees(model, net, {"x": floats(1, height, 4, 2)})
+
+
+def test_split_with_a_rest_and_reverse_of_several_axes(tmp_path, compiled):
+    writer = Writer()
+    y = writer.node("REVERSE_V2", [writer.input("x", (-1, 5, 3)), [0, 1]])
+    pieces = writer.node("SPLIT_V", [y, [1, -1, 2], np.array(1, np.int32)], "SplitV", names="abc", numSplits=3)
+    model = tvm_rnn.read(writer.save(tmp_path, *pieces))
+    assert_agrees(model, compiled(model), {"x": floats(4, 5, 3)})
 
 
 def test_options_that_relax_overlooks(tmp_path, compiled):
@@ -164,7 +171,8 @@ def test_fuzzed_files_give_a_graph_or_an_error(tmp_path):
         try:
             model = tvm_rnn.read(path)
             fixed = {name: [2 if isinstance(n, str) else n for n in s] for name, s in model.input_shapes().items()}
-            assert model.trace(fixed).outputs
+            model.trace(graph := Graph(fixed))
+            assert graph.outputs
         except tvm_rnn.Error:
             refused += 1
     assert 0 < refused < runs
@@ -180,10 +188,9 @@ def test_dtln(models, compiled, device):
 
 
 def test_mnist(models, compiled, device):
-    image = pytest.importorskip("PIL.Image")
     model = tvm_rnn.read(models / "tflite_micro" / "trained_lstm.tflite")
     net, (name,) = compiled(model, device), model.input_shapes()
     for digit in range(10):
-        pixels = np.asarray(image.open(models / "tflite_micro" / f"sample{digit}.png"), np.float32)[None] / 255
+        pixels = np.asarray(Image.open(models / "tflite_micro" / f"sample{digit}.png"), np.float32)[None] / 255
         (scores,) = assert_agrees(model, net, {name: pixels}, 1e-4).values()
         assert scores.argmax() == digit

@@ -14,10 +14,9 @@ from reference import Layer, assert_close
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.compiler import records
-from tvm_rnn.target import targets
-from tvm_rnn.target import toolchain
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import library
+from tvm_rnn.target import targets, toolchain
 from tvm_rnn.tuning import measure, tuner
 from tvm_rnn.tuning.tasks import Task, tasks_of
 

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_rnn import arguments
-from tvm_rnn.model import conventions
 from tvm_rnn.errors import mismatch
-from tvm_rnn.model import indexing, products, shaping
+from tvm_rnn.model import conventions, indexing, products, shaping
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.source import Model
 from tvm_rnn.model.tensor import Tensor
@@ -54,7 +53,9 @@ class CaffeRNN(Model):
         biases = arguments.weights("bias_h", bias_h, [units]), arguments.weights("bias_o", bias_o, [units])
         self._cell, self._output = self._convert(weight_hh, xh, ho, *biases)
 
-    def _convert(self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray) -> tuple[cells.RNNCell, Linear]:
+    def _convert(
+        self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray
+    ) -> tuple[cells.RNNCell, Linear]:
         hidden = Linear(arguments.weights("weight_hh", hh, ho.shape))
         return cells.RNNCell(Linear(xh, biases[0]), hidden), Linear(ho, biases[1])
 
@@ -70,7 +71,9 @@ class CaffeRNN(Model):
 class NcnnLegacyRNN(CaffeRNN):
     """The RNN of ncnn before 2021, which imitates Caffe's incorrectly: x, cont -> output. `weight_hh` is [H, I]."""
 
-    def _convert(self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray) -> tuple[cells.RNNCell, Linear]:
+    def _convert(
+        self, hh: ArrayLike, xh: np.ndarray, ho: np.ndarray, *biases: np.ndarray
+    ) -> tuple[cells.RNNCell, Linear]:
         return conventions.legacy_rnn_weights(arguments.weights("weight_hh", hh, xh.shape), xh, ho, *biases)
 
     def _keep(self, cont: Tensor) -> Tensor:
@@ -190,7 +193,12 @@ class TFLiteGRUCell(_TFLiteModel):
     def trace(self, graph: Graph) -> None:
         x, state = _inputs(graph, input=["batch", self._cell.input_width], state=["batch", self._cell.units])
         (h, r, z, reset), (final,) = self._run(shaping.unsqueeze(x, [0]), state, ("h", "r", "z", "reset_h"))
-        graph.outputs = {"output": _rows(h), "state": _rows(final), "activation": _rows(r, z), "concat": _rows(x, reset)}
+        graph.outputs = {
+            "output": _rows(h),
+            "state": _rows(final),
+            "activation": _rows(r, z),
+            "concat": _rows(x, reset),
+        }
 
 
 class TFLiteGRUSequence(_TFLiteModel):

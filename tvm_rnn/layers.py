@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_rnn import arguments
-from tvm_rnn.model import conventions
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.model import arithmetic, indexing, products, shaping
+from tvm_rnn.model import arithmetic, conventions, indexing, products, shaping
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.source import Model
 from tvm_rnn.model.tensor import Tensor
@@ -235,7 +234,9 @@ class Sequential(Model):
             if len(widths) == 1:
                 stacks.append(_Stack(vector, "", {index: count for index, (count, _) in shares.items()}, *widths))
             else:
-                stacks += [_Stack(vector, f"_{index}", {index: count}, width) for index, (count, width) in shares.items()]
+                stacks += [
+                    _Stack(vector, f"_{index}", {index: count}, width) for index, (count, width) in shares.items()
+                ]
         return stacks
 
     def trace(self, graph: Graph) -> None:
@@ -247,7 +248,9 @@ class Sequential(Model):
         states: list[dict[str, Tensor]] = [{} for _ in self._layers]
         for stack in stacks:
             initial = graph.input(stack.input, shapes[stack.input], optional=True)
-            for index, share in zip(stack.directions, shaping.split(initial, 0, list(stack.directions.values())), strict=True):
+            for index, share in zip(
+                stack.directions, shaping.split(initial, 0, list(stack.directions.values())), strict=True
+            ):
                 states[index][stack.vector] = share
         if stacks:
             lengths = graph.input("lengths", shapes["lengths"], "int64", optional=True, fill=x.shape[0])
@@ -279,4 +282,6 @@ class _Stack(NamedTuple):
 
 def _without_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
     """Zeroes what lies beyond each row's length: ids, which may be anything there, and a dense layer's bias."""
-    return x if lengths is None else arithmetic.where(indexing.positions(x, 0) < shaping.along(lengths, 1, x.ndim), x, 0)
+    return (
+        x if lengths is None else arithmetic.where(indexing.positions(x, 0) < shaping.along(lengths, 1, x.ndim), x, 0)
+    )

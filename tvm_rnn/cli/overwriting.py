@@ -45,7 +45,7 @@ def _external_data(model: Path) -> set[Path]:
     from google.protobuf.message import DecodeError
 
     from tvm_rnn.frontends.common import read_bytes
-    from tvm_rnn.frontends.onnx.importer import all_graphs
+    from tvm_rnn.frontends.onnx.node import all_graphs
 
     tensors = []
     with suppress(DecodeError):  # the reader has the better message

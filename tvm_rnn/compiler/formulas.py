@@ -19,7 +19,9 @@ def is_literal(x: Tensor) -> bool:
     """Whether its values are written into kernels: it holds sizes, or one number throughout."""
     if x.array is None:
         return x.known is not None
-    return x.array.size > 0 and all(not stride or size == 1 for stride, size in zip(x.array.strides, x.array.shape, strict=True))
+    return x.array.size > 0 and all(
+        not stride or size == 1 for stride, size in zip(x.array.strides, x.array.shape, strict=True)
+    )
 
 
 def kernel(call: FusedCall, machine: Machine) -> tuple[tirx.PrimFunc, list[Expr]]:
@@ -37,7 +39,9 @@ def kernel(call: FusedCall, machine: Machine) -> tuple[tirx.PrimFunc, list[Expr]
         if x.node is None or not isinstance(op := x.node.op, Formula):
             return Operand(x.shape, x.dtype, lambda at: literal(x, at))
         operands = list(map(operand, x.node.operands))
-        return Operand(x.shape, x.dtype, lambda at: op.element(Element(at, x.shape, x.dtype, size, nest.reduce), *operands))
+        return Operand(
+            x.shape, x.dtype, lambda at: op.element(Element(at, x.shape, x.dtype, size, nest.reduce), *operands)
+        )
 
     def literal(x: Tensor, at: Sequence[Expr]) -> Expr:
         if x.array is not None:

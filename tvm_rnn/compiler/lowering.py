@@ -159,7 +159,9 @@ class _Lowering:
             if self.uses[stack]:
                 place = self._moved(self._allocate(stack), op.counter * product(item.shape), item)
                 body.append(Copy([self._view(item)], [place], _bytes(item)))
-        changed = [(x, view) for x, old, view in zip(block.results, block.parameters, carried, strict=False) if x is not old]
+        changed = [
+            (x, view) for x, old, view in zip(block.results, block.parameters, carried, strict=False) if x is not old
+        ]
         updates = [self._apart(x, [view.buffer for view in carried]) for x, _ in changed]
         body += [Copy([update], [view], _bytes(x)) for update, (x, view) in zip(updates, changed, strict=True)]
         flag = [] if op.flag is None else [carried[op.flag]]

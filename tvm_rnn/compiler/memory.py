@@ -49,7 +49,9 @@ def _buffers(views: Iterable[View]) -> Iterator[Buffer]:
             yield from _buffers([view.buffer.initial])
 
 
-def _uses(statements: Sequence[Statement], invocations: Mapping[Statement, Invocation], seen: set[Item]) -> list[list[Item]]:
+def _uses(
+    statements: Sequence[Statement], invocations: Mapping[Statement, Invocation], seen: set[Item]
+) -> list[list[Item]]:
     """What each statement touches, in order. What a loop takes from outside is still needed when a pass ends."""
     uses = []
     for statement in statements:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tvm_rnn import arguments, limits
-from tvm_rnn.target import targets
 from tvm_rnn.errors import mismatch
 from tvm_rnn.model.graph import Shapes
 from tvm_rnn.schedules.precision import PRECISIONS
+from tvm_rnn.target import targets
 
 MOST_THREADS = 64
 

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvm_rnn import files
-from tvm_rnn.compiler import records
-from tvm_rnn.compiler import kernels
-from tvm_rnn.compiler import passes
-from tvm_rnn.compiler.lowering import lower
-from tvm_rnn.compiler.program import Program
+from tvm_rnn.compiler import kernels, passes, records
 from tvm_rnn.compiler.linking.interface import Interface
 from tvm_rnn.compiler.linking.link import link
+from tvm_rnn.compiler.lowering import lower
 from tvm_rnn.compiler.options import Options, checked_options, choose_target
+from tvm_rnn.compiler.program import Program
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError

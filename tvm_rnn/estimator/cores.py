@@ -12,9 +12,8 @@ Each figure is marked with where it comes from:
 from enum import IntFlag, auto
 from typing import NamedTuple
 
-from tvm_rnn.target import cores
-from tvm_rnn.target import targets
 from tvm_rnn.errors import mismatch
+from tvm_rnn.target import cores, targets
 
 KB = 1024
 

@@ -35,13 +35,29 @@ def _truncated(a: Expr, b: Expr) -> Expr:
 
 
 _ON_NUMBERS: dict[str, Callable[..., Expr]] = {
-    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg},
-    **{"divide": _truncated, "floor_divide": operator.floordiv, "modulo": operator.mod, "remainder": tirx.truncmod},
-    **{"maximum": tirx.max, "minimum": tirx.min, "abs": tirx.abs, "where": tirx.Select},
-    **{"equal": tirx.EQ, "less": tirx.LT, "less_equal": tirx.LE},
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "divide": _truncated,
+    "floor_divide": operator.floordiv,
+    "modulo": operator.mod,
+    "remainder": tirx.truncmod,
+    "maximum": tirx.max,
+    "minimum": tirx.min,
+    "abs": tirx.abs,
+    "where": tirx.Select,
+    "equal": tirx.EQ,
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
 }
 _ON_FLAGS: dict[str, Callable[..., Expr]] = {
-    **{"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not, "equal": tirx.EQ, "where": tirx.Select}
+    "and": tirx.And,
+    "or": tirx.Or,
+    "xor": tirx.NE,
+    "not": tirx.Not,
+    "equal": tirx.EQ,
+    "where": tirx.Select,
 }
 
 

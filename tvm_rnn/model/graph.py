@@ -136,7 +136,12 @@ class Graph:
             self.current = outer
 
     def emit(
-        self, op: Op, operands: Sequence[Tensor], results: Sequence[Port], sizes: Shape = (), blocks: Sequence[Block] = ()
+        self,
+        op: Op,
+        operands: Sequence[Tensor],
+        results: Sequence[Port],
+        sizes: Shape = (),
+        blocks: Sequence[Block] = (),
     ) -> list[Tensor]:
         """Adds a node, unless its result is known already: constants fold before any pass sees them."""
         tensors = [self.variable(*result) for result in results]

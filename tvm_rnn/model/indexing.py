@@ -26,7 +26,11 @@ def checked(values: Tensor, rule: str, limit: Dim = 0, name: str = "") -> Tensor
             return graph.emit(Checked(rule), [values], [values.port], [shaping.elements(values), limit])[0]
     known, array = values.sizes(), values.array
     if array is not None and array.size:  # only the extremes can break a bound
-        known = [int(array.min()), int(array.max()), int(np.abs(array).min()) if rule == "divisor" else int(array.min())]
+        known = [
+            int(array.min()),
+            int(array.max()),
+            int(np.abs(array).min()) if rule == "divisor" else int(array.min()),
+        ]
     for value in known:
         bounds = {"index": (0, limit - 1), "wrapped": (-limit, limit - 1), "length": (0, limit)}.get(rule)
         message = f"expected {EXPECTATIONS[rule].format(limit=text(limit, 6))}, found {text(value)}"

@@ -87,7 +87,9 @@ def _contracted(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tup
 
     def matrices(x: Tensor, own: Mapping[str, Dim], first: list[str], second: list[str]) -> Tensor:
         x = shaping.transpose(x, [list(own).index(letter) for letter in (*batch, *first, *second)])
-        return shaping.reshape(x, [*x.shape[: len(batch)], *(product(own[c] for c in side) for side in (first, second))])
+        return shaping.reshape(
+            x, [*x.shape[: len(batch)], *(product(own[c] for c in side) for side in (first, second))]
+        )
 
     y = matmul(matrices(a, sizes[0], rows, inner), matrices(b, sizes[1], inner, columns))
     shape = [*y.shape[:-2], *(sizes[0][letter] for letter in rows), *(sizes[1][letter] for letter in columns)]
@@ -101,7 +103,9 @@ def call(operator: Operator, sizes: Sequence[Dim], operands: Sequence[Tensor]) -
         if operand.dtype != port.dtype:
             raise mismatch(f"the type of its {name}", port.dtype, operand.dtype)
         is_ranked = operand.ndim == len(port.shape)
-        arguments.append(shaping.conform(operand, port.shape, name) if is_ranked else shaping.reshape(operand, port.shape))
+        arguments.append(
+            shaping.conform(operand, port.shape, name) if is_ranked else shaping.reshape(operand, port.shape)
+        )
     ports = operator.outputs(*sizes)
     return dict(zip(ports, arguments[0].graph.emit(operator, arguments, list(ports.values()), sizes), strict=True))
 
@@ -129,7 +133,11 @@ class Unrolled(NamedTuple):
 
 
 def recurrent(
-    x: Tensor, layer: Recurrent, initial: Sequence[Tensor | None] = (), vectors: Sequence[str] = (), **given: Tensor | None
+    x: Tensor,
+    layer: Recurrent,
+    initial: Sequence[Tensor | None] = (),
+    vectors: Sequence[str] = (),
+    **given: Tensor | None,
 ) -> Unrolled:
     """An initial state that is absent is zero. `vectors` default to the cell's output, and `given` are controls."""
     cell, controls = layer.cells[0], {name: tensor for name, tensor in given.items() if tensor is not None}

@@ -18,7 +18,7 @@ _COMPUTED_IN = {"bool": "uint8", "float16": "float32"}
 
 
 def _listed(x: Tensor, axes: Axes) -> list[int]:
-    return list(range(x.ndim)) if axes is None else sorted(shaping.axes_in(x.ndim, axes))
+    return list(range(x.ndim)) if axes is None else sorted({shaping.axis_in(x.ndim, axis) for axis in axes})
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -70,13 +70,17 @@ def flatten(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
     return reshape(x, [*shape[:start], product(shape[start:end]), *shape[x.ndim if end is None else end :]])
 
 
+def has_one(x: Tensor, axis: int) -> bool:
+    """Whether an axis is of size 1, for an operator whose rank depends on that."""
+    if not isinstance(answer := x.graph.facts.settled(is_equal(x.shape[axis], 1)), bool):
+        raise FreeSizeError(f"the rank of its result depends on whether {text(x.shape[axis])} is 1")
+    return answer
+
+
 def squeeze(x: Tensor, axes: Iterable[int] | None = None) -> Tensor:
-    """Without `axes`, every one of size 1 goes. A free size is taken to stay, and required not to be 1."""
+    """Without `axes`, every one of size 1 goes."""
     graph, shape = x.graph, x.shape
-    if axes is None:
-        if doubtful := [size for size in shape if not isinstance(graph.facts.settled(is_equal(size, 1)), bool)]:
-            raise FreeSizeError(f"the rank of its result depends on whether {text(doubtful[0])} is 1")
-        axes = [axis for axis, size in enumerate(shape) if is_one(size)]
+    axes = [axis for axis in range(x.ndim) if has_one(x, axis)] if axes is None else axes
     removed = axes_in(x.ndim, axes)
     for axis in removed:
         graph.equate(1, shape[axis], f"expected a size of 1 along axis {axis}, found {text(shape[axis])}")

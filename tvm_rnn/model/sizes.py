@@ -15,10 +15,21 @@ Condition = bool | Expr
 
 # Each one's sign, and how tightly it binds.
 _INFIX = {
-    **{tirx.Mul: ("*", 5), tirx.FloorDiv: ("//", 5), tirx.Div: ("/", 5), tirx.FloorMod: ("%", 5), tirx.Mod: ("%", 5)},
-    **{tirx.Add: ("+", 4), tirx.Sub: ("-", 4), tirx.And: ("and", 2), tirx.Or: ("or", 1)},
-    **{tirx.LT: ("<", 3), tirx.LE: ("<=", 3), tirx.GT: (">", 3), tirx.GE: (">=", 3)},
-    **{tirx.EQ: ("==", 3), tirx.NE: ("!=", 3)},
+    tirx.Mul: ("*", 5),
+    tirx.FloorDiv: ("//", 5),
+    tirx.Div: ("/", 5),
+    tirx.FloorMod: ("%", 5),
+    tirx.Mod: ("%", 5),
+    tirx.Add: ("+", 4),
+    tirx.Sub: ("-", 4),
+    tirx.And: ("and", 2),
+    tirx.Or: ("or", 1),
+    tirx.LT: ("<", 3),
+    tirx.LE: ("<=", 3),
+    tirx.GT: (">", 3),
+    tirx.GE: (">=", 3),
+    tirx.EQ: ("==", 3),
+    tirx.NE: ("!=", 3),
 }
 
 

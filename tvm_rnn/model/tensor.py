@@ -9,9 +9,10 @@ from tvm.ir import Expr
 
 from tvm_rnn.errors import Error
 from tvm_rnn.model.folding import array_of, sizes_in
-from tvm_rnn.model.refusals import FreeSizeError
+from tvm_rnn.model.refusals import FreeSizeError, UnsupportedError
 from tvm_rnn.model.sizes import is_fixed, text
 from tvm_rnn.ops.base import Dim, Op, Port, Shape
+from tvm_rnn.ops.elementwise import is_real
 
 if TYPE_CHECKING:
     from tvm_rnn.model.graph import Graph
@@ -64,6 +65,8 @@ class Tensor:
             if self.is_from_sizes:
                 raise FreeSizeError(f"{role} depends on a free dimension in a way that cannot be followed")
             raise Error(f"{role} depends on the inputs' values, and must be known while building")
+        if is_real(self.dtype):
+            raise UnsupportedError(f"of {self.dtype} values")
         return sizes_in(self.known)
 
     def numbers(self, role: str) -> list[int]:

@@ -67,9 +67,13 @@ def convolve(
         raise mismatch("the type of its weights", x.dtype, weight.dtype)
     *_, members, outputs = shaping.conform(weight, [*(w.taps for w in windows), *weight.shape[-2:]], "weights").shape
     graph.require(groups > 0 and outputs % groups < 1, f"expected {groups} equal groups, found {text(outputs)} outputs")
-    graph.equate(members * groups, x.shape[-1], f"expected {text(members * groups)} channels, found {text(x.shape[-1])}")
+    graph.equate(
+        members * groups, x.shape[-1], f"expected {text(members * groups)} channels, found {text(x.shape[-1])}"
+    )
     if transposed:
-        space = [(n - 1) * w.stride + _check(w).span - w.before - w.after for n, w in zip(x.shape[1:], windows, strict=False)]
+        space = [
+            (n - 1) * w.stride + _check(w).span - w.before - w.after for n, w in zip(x.shape[1:], windows, strict=False)
+        ]
     else:
         space = [_outputs(x, axis, window) for axis, window in enumerate(windows, 1)]
     y = graph.apply(Convolve(tuple(windows), groups, transposed), [x, weight], [x.shape[0], *space, outputs])
@@ -125,7 +129,9 @@ def adaptive_pool(x: Tensor, axis: int, count: Dim, function: str) -> Tensor:
     size = x.shape[axis := shaping.axis_in(x.ndim, axis)]
 
     def reduced(part: Tensor) -> Tensor:
-        return reducing.mean(part, [axis], True) if function == "mean" else reducing.reduce(part, function, [axis], True)
+        return (
+            reducing.mean(part, [axis], True) if function == "mean" else reducing.reduce(part, function, [axis], True)
+        )
 
     if equals(size, count):
         return x

@@ -33,7 +33,7 @@ _FORMULAS: dict[str, tuple[Callable[[Expr, float, float], Expr], float, float]] 
     "thresholded_relu": (lambda x, a, b: tirx.Select(x <= real(a), real(0), x), 1, 0),
     "scaled_tanh": (lambda x, a, b: tirx.tanh(x * real(b)) * real(a), 1, 1),
     "hard_sigmoid": (lambda x, a, b: clamp(x * real(a) + real(b), 0, 1), 0.2, 0.5),
-    "elu": (lambda x, a, b: tirx.Select(x < 0, call("expm1", x) * real(a), x), 1, 0),
+    "elu": (lambda x, a, b: tirx.Select(x < 0, call("expm1", tirx.min(x, real(0))) * real(a), x), 1, 0),
     "softsign": (lambda x, a, b: x / (tirx.abs(x) + 1), 0, 0),
     "softplus": (lambda x, a, b: tirx.max(x, real(0)) + call("log1p", call("exp", -tirx.abs(x))), 0, 0),
 }

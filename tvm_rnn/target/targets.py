@@ -13,11 +13,11 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from tvm_rnn.target import cores
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.runtime.cpu import AARCH64_FEATURES, X86_FEATURES, Cpu, local_cpu
 from tvm_rnn.schedules.ordering import PIPELINES
 from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.target import cores
 
 _FEATURES = {"aarch64": list(AARCH64_FEATURES), "x86_64": list(X86_FEATURES)}
 _BASELINE = {"aarch64": "generic", "x86_64": "x86-64"}

@@ -148,7 +148,9 @@ class _Run:
         self._log(kernel, task.default, kernel.cost, kernel.cost)
         return kernel
 
-    def _log(self, kernel: _Kernel, choices: Candidate, cost: float | None, default: float, final: bool = False) -> None:
+    def _log(
+        self, kernel: _Kernel, choices: Candidate, cost: float | None, default: float, final: bool = False
+    ) -> None:
         record = records.Record(kernel.task.workload, choices, self._origin, cost, default, final)
         records.append(self._folder, record)
         if not final:

@@ -74,7 +74,9 @@ class Entry:
         return f"HIDDEN {result} {symbol}({', '.join(types + context)});"
 
     def _require(self, requirement: Requirement) -> str:
-        return f"if (!{self._size(requirement.condition)}) return {self.interface.requirement_codes[requirement.message]};"
+        return (
+            f"if (!{self._size(requirement.condition)}) return {self.interface.requirement_codes[requirement.message]};"
+        )
 
     def _place(self) -> Iterator[str]:
         for dim in self._dims.values():

@@ -8,16 +8,16 @@ import tvm
 from tvm import tirx
 
 from tvm_rnn import files
-from tvm_rnn.target import toolchain
 from tvm_rnn.compiler import memory
+from tvm_rnn.compiler.kernels import Scheduled
 from tvm_rnn.compiler.linking.entry import Entry
 from tvm_rnn.compiler.linking.header import CInterface
 from tvm_rnn.compiler.linking.interface import Interface
-from tvm_rnn.compiler.kernels import Scheduled
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import library
 from tvm_rnn.schedules.intrinsics import wrappers
 from tvm_rnn.schedules.routine import Functions
+from tvm_rnn.target import toolchain
 from tvm_rnn.target.targets import Target
 
 

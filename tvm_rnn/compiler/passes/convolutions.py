@@ -46,7 +46,9 @@ def _block_diagonal(weight: np.ndarray, groups: int) -> np.ndarray:
     return np.concatenate([np.where(owner == group, weight, weight.dtype.type(0)) for group in range(groups)], axis=-2)
 
 
-def _without_idle_taps(weight: np.ndarray, axis: int, window: Window, size: Dim, outputs: Dim) -> tuple[np.ndarray, Window]:
+def _without_idle_taps(
+    weight: np.ndarray, axis: int, window: Window, size: Dim, outputs: Dim
+) -> tuple[np.ndarray, Window]:
     """On a short input, the outer taps may only ever see padding."""
     if not is_fixed([size, outputs, window.before]):
         return weight, window

@@ -37,7 +37,9 @@ def _padded(node: Node) -> Tensor | None:
     for axis, (before, after) in enumerate(op.amounts):
         for start, count in (0, before), (before + x.shape[axis], after):
             if not equals(count, 0):
-                parts.append(x.graph.apply(Broadcast(), node.operands[1:], [*x.shape[:axis], count, *shape[axis + 1 :]]))
+                parts.append(
+                    x.graph.apply(Broadcast(), node.operands[1:], [*x.shape[:axis], count, *shape[axis + 1 :]])
+                )
                 corners.append((*corners[0][:axis], start, *[0] * (x.ndim - axis - 1)))
     return x.graph.apply(Paste(tuple(corners)), parts, shape)
 

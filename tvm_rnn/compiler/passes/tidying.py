@@ -31,7 +31,9 @@ def share_repeats(graph: Graph) -> None:
     def rule(node: Node) -> list[Tensor] | None:
         first = seen.setdefault((graph.current, node.op, *map(identity, node.operands)), node)
         shapes = [[size for result in each.results for size in result.shape] for each in (node, first)]
-        is_same = len(shapes[0]) == len(shapes[1]) and all(map(equals, [*shapes[0], *node.sizes], [*shapes[1], *first.sizes]))
+        is_same = len(shapes[0]) == len(shapes[1]) and all(
+            map(equals, [*shapes[0], *node.sizes], [*shapes[1], *first.sizes])
+        )
         return first.results if first is not node and is_same else None
 
     rewrite(graph, rule)

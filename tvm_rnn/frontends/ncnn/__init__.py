@@ -1,20 +1,17 @@
 """Reads ncnn's .param and .bin files. A blob is an array of shape [w], [h, w], [c, h, w] or [c, d, h, w]."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-from tvm.ir import Expr
-
-from tvm_rnn import limits
 from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
 from tvm_rnn.frontends.ncnn import inputs, param, reference, weights
 from tvm_rnn.frontends.ncnn.layers import convert, unsupported
-from tvm_rnn.model.graph import Graph, Model, Shapes
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.source import Model, Runner
+from tvm_rnn.model.tensor import Tensor
 
 
 def read(path: Path) -> Model:
@@ -39,28 +36,26 @@ class NcnnModel(Model):
     def input_shapes(self) -> Mapping[str, Sequence[int | str]]:
         return {name: spec.shape for name, spec in inputs.infer(self.layers).items() if spec.shape}
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph, specs = Graph(shapes), inputs.infer(self.layers)
-        declared: dict[str, Sequence[int | str]] = {name: shapes.get(name, spec.shape) for name, spec in specs.items()}
-        blobs: dict[str, Expr] = {}
+    def trace(self, graph: Graph) -> None:
+        specs = inputs.infer(self.layers)
+        declared: dict[str, Sequence[int | str]] = {
+            name: graph.shapes.get(name, spec.shape) for name, spec in specs.items()
+        }
+        blobs: dict[str, Tensor] = {}
         for name, shape in graph.declare(declared).items():
             if not 1 <= len(shape) <= 4:
                 raise Error(
                     f"the shape of input {name!r} is not in the file and does not follow from its layers: "
                     f"pass 1 to 4 sizes, as in shapes={{{name!r}: [h, w]}} or --shapes {name}=h,w"
                 )
-            fixed = math.prod(size for size in shape if isinstance(size, int))
-            limits.check(f"the elements of input {name!r}", fixed, limits.TENSOR_ELEMENTS)
             blobs[name] = graph.input(name, shape, specs[name].dtype)
-        with graph.body() as outputs:
-            for layer in self.layers:
-                if layer.kind != "Input":
-                    results = convert(graph, layer, [blobs[name] for name in layer.inputs])
-                    blobs.update(zip(layer.outputs, results, strict=True))
-            outputs.update((name, blobs[name]) for name in self.outputs)
-        return graph
+        for layer in (layer for layer in self.layers if layer.kind != "Input"):
+            with graph.labelled(layer.name, str(layer)):
+                results = convert(graph, layer, [blobs[name] for name in layer.inputs])
+                blobs.update(zip(layer.outputs, results, strict=True))
+        graph.outputs = {name: blobs[name] for name in self.outputs}
 
-    def reference(self) -> tuple[str, Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]] | None:
+    def reference(self) -> tuple[str, Runner] | None:
         if not find_spec("ncnn") or any(layer.kind == "LegacyRNN" for layer in self.layers):
             return None
         return "ncnn", lambda arrays: reference.run(self.layers, self.data, arrays, self.outputs)

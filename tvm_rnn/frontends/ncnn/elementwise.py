@@ -1,168 +1,98 @@
 """ncnn's activations and arithmetic."""
 
 from collections.abc import Callable
-from functools import reduce
-
-from tvm import relax, te, tirx
-from tvm.ir import Expr
+from functools import partial, reduce
 
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn.param import Layer
-from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
-from tvm_rnn.ops.activations import SIGMOID, TANH, Activation, real
+from tvm_rnn.model import arithmetic, shaping
+from tvm_rnn.model.refusals import FreeSizeError
+from tvm_rnn.model.sizes import is_equal, text
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.base import is_one
 
-Formula = Callable[[Expr], Expr] | Activation
 _LARGEST = 3.4028234e38
 
-
-def _gated(gate: Formula) -> Formula:
-    return lambda x: x * gate(x)
-
-
-def _relu(slope: float) -> Formula:
-    return Activation("leaky_relu", slope) if slope else Activation("relu")
-
-
-def _gelu(layer: Layer) -> Formula:
-    if layer.integer(0):
-        return _gated(lambda x: (tirx.tanh((x + x * x * x * 0.044715) * 0.79788452) + 1) * 0.5)
-    return _gated(lambda x: (tirx.erf(x * 0.70710678) + 1) * 0.5)
-
-
-def _selu(layer: Layer) -> Formula:
-    return lambda x: Activation("elu", layer.real(0, 1.67326324))(x) * layer.real(1, 1.050700987)
-
-
-def _mish(x: Expr) -> Expr:
-    """x * tanh(softplus(x)) with one exponential. The factor has reached 1 long before the bound."""
-    e = tirx.exp(tirx.min(x, real(20)))
-    return x * (e * (e + 2) / (e * (e + 2) + 2))
-
-
-UNARY: dict[int, Formula] = {
-    0: tirx.abs,
-    1: lambda x: -x,
-    2: tirx.floor,
-    3: tirx.ceil,
+UNARY: dict[int, Callable[[Tensor], Tensor]] = {
+    **{
+        code: arithmetic.unary(name)
+        for code, name in {0: "abs", 1: "negative", 2: "floor", 5: "sqrt", 7: "exp"}.items()
+    },
+    **{code: arithmetic.unary(name) for code, name in {8: "log", 9: "sin", 10: "cos", 14: "atan", 16: "tanh"}.items()},
+    3: arithmetic.ceil,
     4: lambda x: x * x,
-    5: tirx.sqrt,
-    6: lambda x: 1 / tirx.sqrt(x),
-    7: tirx.exp,
-    8: tirx.log,
-    9: tirx.sin,
-    10: tirx.cos,
-    14: tirx.atan,
+    6: arithmetic.rsqrt,
     15: lambda x: 1 / x,
-    16: tirx.tanh,
 }
-
-# Each layer of one input, as a function from its parameters to its formula.
-FORMULAS: dict[str, Callable[[Layer], Formula]] = {
-    "AbsVal": lambda layer: tirx.abs,
-    "Clip": lambda layer: Activation("clip", layer.real(0, -_LARGEST), layer.real(1, _LARGEST)),
-    "Dropout": lambda layer: lambda x: x * layer.real(0, 1),
-    "ELU": lambda layer: Activation("elu", layer.real(0, 0.1)),
-    "GELU": _gelu,
-    "HardSigmoid": lambda layer: Activation("hard_sigmoid", layer.real(0, 0.2), layer.real(1, 0.5)),
-    "HardSwish": lambda layer: _gated(FORMULAS["HardSigmoid"](layer)),
-    "Mish": lambda layer: _mish,
-    "ReLU": lambda layer: _relu(layer.real(0)),
-    "SELU": _selu,
-    "Sigmoid": lambda layer: SIGMOID,
-    "Softplus": lambda layer: Activation("softplus"),
-    "Swish": lambda layer: _gated(SIGMOID),
-    "TanH": lambda layer: TANH,
-    "UnaryOp": lambda layer: UNARY[layer.integer(0)],
+# The layers of one input.
+FORMULAS: dict[str, Callable[[Layer, Tensor], Tensor]] = {
+    "AbsVal": lambda layer, x: arithmetic.absolute(x),
+    "Clip": lambda layer, x: arithmetic.clip(x, layer.real(0, -_LARGEST), layer.real(1, _LARGEST)),
+    "Dropout": lambda layer, x: x * layer.real(0, 1),
+    "ELU": lambda layer, x: arithmetic.elu(x, layer.real(0, 0.1)),
+    "GELU": lambda layer, x: arithmetic.gelu(x, bool(layer.integer(0))),
+    "HardSigmoid": lambda layer, x: arithmetic.hard_sigmoid(x, layer.real(0, 0.2), layer.real(1, 0.5)),
+    "HardSwish": lambda layer, x: arithmetic.hard_swish(x, layer.real(0, 0.2), layer.real(1, 0.5)),
+    "Mish": lambda layer, x: arithmetic.mish(x),
+    "ReLU": lambda layer, x: arithmetic.leaky_relu(x, layer.real(0)) if layer.real(0) else arithmetic.relu(x),
+    "SELU": lambda layer, x: arithmetic.elu(x, layer.real(0, 1.67326324), layer.real(1, 1.050700987)),
+    "Sigmoid": lambda layer, x: arithmetic.sigmoid(x),
+    "Softplus": lambda layer, x: arithmetic.softplus(x),
+    "Swish": lambda layer, x: arithmetic.swish(x),
+    "TanH": lambda layer, x: arithmetic.tanh(x),
+    "UnaryOp": lambda layer, x: UNARY[layer.integer(0)](x),
 }
-
-# InnerProduct's activations by their code: the number of arguments, and the formula that those give.
-_FUSED: list[tuple[int, Callable[..., Formula]]] = [
-    (0, lambda: Activation("identity")),
-    (0, lambda: _relu(0)),
-    (1, _relu),
-    (2, lambda low, high: Activation("clip", low, high)),
-    (0, lambda: SIGMOID),
-    (0, lambda: _mish),
-    (2, lambda alpha, beta: _gated(Activation("hard_sigmoid", alpha, beta))),
+# The activations within other layers by their code, each with its number of arguments.
+_FUSED: list[tuple[int, Callable[..., Tensor]]] = [
+    (0, lambda x: x),
+    (0, arithmetic.relu),
+    (1, arithmetic.leaky_relu),
+    (2, arithmetic.clip),
+    (0, arithmetic.sigmoid),
+    (0, arithmetic.mish),
+    (2, arithmetic.hard_swish),
 ]
-
-BINARY = {
-    0: relax.op.add,
-    1: relax.op.subtract,
-    2: relax.op.multiply,
-    3: relax.op.divide,
-    4: relax.op.maximum,
-    5: relax.op.minimum,
-    6: relax.op.power,
-}
+BINARY = dict(enumerate(("add", "subtract", "multiply", "divide", "maximum", "minimum", "power")))
 SWAPPED = {7: 1, 8: 3, 9: 6}  # the same operations with their operands exchanged
 
 
-def apply(graph: Graph, formula: Formula, x: Expr) -> Expr:
-    return graph.builder.emit_te(lambda x: te.compute(x.shape, lambda *i: formula(x[i]), "activation"), x)
-
-
-def fused_activation(graph: Graph, layer: Layer, x: Expr) -> Expr:
-    code, arguments = layer.integer(9, high=len(_FUSED) - 1), layer.array(10, float)
-    count, formula = _FUSED[code]
+def fused_activation(layer: Layer, x: Tensor) -> Tensor:
+    (count, activation), arguments = _FUSED[layer.integer(9, high=len(_FUSED) - 1)], layer.array(10, float)
     if len(arguments) < count:
         raise layer.wrong(10, f"{count} number(s)")
-    return apply(graph, formula(*arguments[:count]), x) if code else x
+    return activation(x, *arguments[:count])
 
 
-def prelu(graph: Graph, layer: Layer, x: Expr) -> Expr:
-    slopes, shape = layer.arrays["slope"], shape_of(x)
-    if len(slopes) > 1:
-        x = conformed(graph, layer, x, [len(slopes), *shape[1:]])
-    zero, slope = relax.const(0.0), relax.const(slopes.reshape(-1, *[1] * (len(shape) - 1)))
-    return relax.op.where(relax.op.less(x, zero), x * slope, x)
+def prelu(layer: Layer, x: Tensor) -> Tensor:
+    return arithmetic.leaky_relu(x, shaping.along(x.graph.constant(layer.arrays["slope"]), 0, x.ndim))
 
 
-def binary(graph: Graph, layer: Layer, *operands: Expr) -> Expr:
+def binary(layer: Layer, *operands: Tensor) -> Tensor:
     if len(operands) != (1 if layer.integer(1) else 2):
         raise mismatch(f"the inputs of {layer}", "one with a scalar, or else two", len(operands))
-    a, b = (operands[0], relax.const(layer.real(2))) if layer.integer(1) else _broadcastable(graph, layer, *operands)
-    code = layer.integer(0)
-    return BINARY[SWAPPED[code]](b, a) if code in SWAPPED else BINARY[code](a, b)
+    a, b = (operands[0], layer.real(2)) if layer.integer(1) else _aligned(*operands)
+    code, graph = layer.integer(0), operands[0].graph
+    return graph.map(BINARY[SWAPPED[code]], b, a) if code in SWAPPED else graph.map(BINARY[code], a, b)
 
 
-def eltwise(graph: Graph, layer: Layer, *operands: Expr) -> Expr:
-    terms = [conformed(graph, layer, operand, shape_of(operands[0])) for operand in operands]
+def eltwise(layer: Layer, *operands: Tensor) -> Tensor:
+    terms = [shaping.conform(operand, operands[0].shape) for operand in operands]
     code, factors = layer.integer(0, high=2), layer.array(1, float)
     if code == 1 and factors:
         if len(factors) != len(terms):
             raise layer.wrong(1, f"{len(terms)} numbers")
-        terms = [term * relax.const(float(factor)) for term, factor in zip(terms, factors, strict=True)]
-    return reduce((relax.op.multiply, relax.op.add, relax.op.maximum)[code], terms)
+        terms = [term * factor for term, factor in zip(terms, factors, strict=True)]
+    return reduce(partial(terms[0].graph.map, ("multiply", "add", "maximum")[code]), terms)
 
 
-def conformed(graph: Graph, layer: Layer, x: Expr, shape: list[Dim]) -> Expr:
-    """`x`, which must have this shape. Free sizes are compared on every call."""
-    found = shape_of(x)
-    if len(found) != len(shape) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(found, shape, strict=True)
-    ):
-        raise mismatch(f"the shape of an input of {layer}", shape, found)
-    return graph.reshape(x, shape)
-
-
-def _broadcastable(graph: Graph, layer: Layer, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """ncnn aligns a lower rank with the outer axes, unless it is a vector whose length is not the outermost size."""
-    if a.ty.ndim < b.ty.ndim:
-        return _broadcastable(graph, layer, b, a)[::-1]
-    outer, shape = shape_of(a), shape_of(b)
-    ones = [1] * (len(outer) - len(shape))
-    inner = False
-    if ones and len(shape) == 1 and not is_one(shape[0]):
-        if not isinstance(difference := simplified(outer[0] - shape[0]), int):
-            raise UnknownShapeError
-        inner = difference != 0
-    shape = ones + shape if inner else shape + ones
-    b = graph.reshape(b, shape)
-    return a, conformed(
-        graph, layer, b, [n if is_one(n) or is_one(m) else m for m, n in zip(outer, shape, strict=True)]
-    )
-
-
-def is_one(size: Dim) -> bool:
-    return isinstance(size, int) and size == 1
+    if a.ndim < b.ndim:
+        return _aligned(b, a)[::-1]
+    if a.ndim > b.ndim == 1 and not is_one(b.shape[0]):
+        is_outer = a.graph.facts.settled(is_equal(a.shape[0], b.shape[0]))
+        if not isinstance(is_outer, bool):
+            raise FreeSizeError(f"how it broadcasts depends on whether {text(a.shape[0])} is {text(b.shape[0])}")
+        if not is_outer:
+            return a, b
+    return a, shaping.unsqueeze(b, range(b.ndim, a.ndim))

@@ -2,7 +2,7 @@
 
 import os
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxslim and `verify` import ONNX Runtime
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # `verify` imports ONNX Runtime
 
 from tvm_rnn.frontends.onnx.model import read
 

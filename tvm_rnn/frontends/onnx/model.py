@@ -1,22 +1,21 @@
-"""Loads an ONNX file, and simplifies it for given shapes."""
+"""Loads an ONNX file."""
 
-import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from tvm_rnn import limits
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.frontends.common import read_bytes
-from tvm_rnn.frontends.onnx.importer import Importer, all_graphs
-from tvm_rnn.model.graph import Graph, Model, Shapes
+from tvm_rnn.frontends.onnx.importer import OnnxImporter
+from tvm_rnn.frontends.onnx.node import all_graphs, dtype_of
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.source import Model, Runner
 
-_OLDEST_OPSET = 11  # Relax's converters assume at least this one
+_OLDEST_OPSET = 11  # an older file is converted to it
 
 
 def read(path: Path) -> "OnnxModel":
@@ -71,47 +70,34 @@ class OnnxModel(Model):
             for name, kind in self._inputs.items()
         }
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph, declared = Graph(shapes), self.input_shapes()
+    def trace(self, graph: Graph) -> None:
+        proto, declared = self._proto, self.input_shapes()
+        for value in (*proto.graph.input, *proto.graph.output):
+            if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+                role = "output" if value in proto.graph.output else "input"
+                raise mismatch(
+                    f"{role} {value.name!r}", "a tensor", f"a value of the kind {kind.removesuffix('_type')}"
+                )
         for name, kind in self._inputs.items():
             if not kind.elem_type:
-                raise mismatch(f"input {name!r}", "a tensor", "another kind of value")
+                raise mismatch(f"input {name!r}", "a tensor", "a value of no type")
             if not kind.HasField("shape"):
-                if name not in shapes:
+                if name not in graph.shapes:
                     options = f"shapes={{{name!r}: [...]}}, or --shapes {name}=..."
                     raise Error(f"input {name!r} has no shape in the file: pass {options}")
-                declared[name] = list(shapes[name])
-        sizes = graph.declare(declared)
-        dtypes = {
-            name: str(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)) for name, kind in self._inputs.items()
+                declared[name] = list(graph.shapes[name])
+        shapes = graph.declare(declared)
+        inputs = {
+            name: graph.input(name, shapes[name], dtype_of(kind.elem_type)) for name, kind in self._inputs.items()
         }
-        inputs = {name: graph.input(name, sizes[name], dtypes[name]) for name in sizes}
-        proto = self._simplified(
-            {name: [d if isinstance(d, int) else d.name for d in shape] for name, shape in sizes.items()}
-        )
-        with graph.body() as outputs:
-            results = Importer(self._name, graph, _opset(proto), inputs).run(proto.graph)
-            outputs.update(zip((value.name for value in self._proto.graph.output), results, strict=True))
-        return graph
-
-    def _simplified(self, sizes: dict[str, list[int | str]]) -> onnx.ModelProto:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._proto)
-        del proto.graph.input[:], proto.graph.value_info[:]
-        proto.graph.input.extend(
-            onnx.helper.make_tensor_value_info(n, self._inputs[n].elem_type, s) for n, s in sizes.items()
-        )
-        for output in proto.graph.output:  # exporters leave the example's sizes in them
-            output.type.tensor_type.ClearField("shape")
-        proto.ir_version = max(proto.ir_version, 4)
         if _opset(proto) < _OLDEST_OPSET:
+            proto = onnx.ModelProto.FromString(proto.SerializeToString())
+            proto.ir_version = max(proto.ir_version, 4)
             proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
-        for value in onnx.shape_inference.infer_shapes(proto).graph.value_info:
-            elements = math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim)
-            limits.check(f"the elements of {value.name!r}", elements, limits.TENSOR_ELEMENTS)
-        return proto if _divides_by_minus_one(proto.graph) else _slimmed(proto)
+        results = OnnxImporter(self._name, graph, _opset(proto), inputs).run(proto.graph)
+        graph.outputs = dict(zip((value.name for value in proto.graph.output), results, strict=True))
 
-    def reference(self) -> tuple[str, Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]] | None:
+    def reference(self) -> tuple[str, Runner] | None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -134,31 +120,3 @@ def _opset(proto: onnx.ModelProto) -> int:
     return max(
         (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=_OLDEST_OPSET
     )
-
-
-def _divides_by_minus_one(top: onnx.GraphProto) -> bool:
-    """onnxslim folds in ONNX Runtime, where the lowest integer over -1 would end the process."""
-    nodes = [node for graph in all_graphs(top) for node in graph.node]
-    tensors = {tensor.name: tensor for graph in all_graphs(top) for tensor in graph.initializer}
-    tensors |= {name: a.t for node in nodes for name in node.output for a in node.attribute if a.HasField("t")}
-    names = {name for node in nodes if node.op_type in ("Div", "Mod") for name in node.input[1:]}
-    divisors = (onnx.numpy_helper.to_array(tensors[name]) for name in names & tensors.keys())
-    return any(divisor.dtype.kind == "i" and -1 in divisor for divisor in divisors)
-
-
-def _slimmed(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Folds constants and shape arithmetic. Fusion is left to Relax, and what onnxslim cannot fold to the importer."""
-    import onnxruntime
-    import onnxslim
-
-    onnxruntime.set_default_logger_severity(4)
-    copy, root = onnx.ModelProto(), logging.getLogger()
-    copy.CopyFrom(proto)
-    level, handlers = root.level, root.handlers[:]
-    with suppress(Exception):
-        proto = (
-            onnxslim.slim(copy, skip_optimizations=["graph_fusion", "dead_node_elimination"], size_threshold=1 << 24)
-            or proto
-        )
-    root.level, root.handlers = level, handlers  # it reconfigures the application's logging
-    return proto

@@ -1,63 +1,55 @@
 """One ONNX node, with the values of its inputs."""
 
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
-from tvm.ir import Expr
 
-from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, shape_of, simplified
-
-# An array is known while building. One of objects holds sizes that are written in terms of free dimensions.
-Value: TypeAlias = np.ndarray | Expr
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.refusals import UnsupportedError
+from tvm_rnn.model.tensor import Tensor
 
 
-class UnsupportedError(Exception):
-    """A node cannot be compiled. The message, if any, says which form of its operator this is."""
+def subgraphs(proto: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
 
 
-class Node:
-    def __init__(self, graph: Graph, proto: onnx.NodeProto, label: str, inputs: list[Any]) -> None:
-        self.graph, self.proto, self.label, self.inputs = graph, proto, label, inputs
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    yield from (inner for proto in graph.node for body in subgraphs(proto) for inner in all_graphs(body))
+
+
+def dtype_of(code: int) -> str:
+    return str(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+class OnnxNode:
+    def __init__(self, graph: Graph, proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> None:
+        self.graph, self.proto, self.opset, self.inputs = graph, proto, opset, inputs
         self.attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in proto.attribute}
 
-    @staticmethod
-    def tensor_of(graph: Graph, value: Value) -> Expr:
-        if not isinstance(value, np.ndarray):
-            return value
-        if value.dtype == object:
-            return graph.reshape(relax.op.shape_to_tensor(relax.ShapeExpr(value.ravel().tolist())), value.shape)
-        return relax.const(np.array(value, order="C"), str(value.dtype))
+    def __getitem__(self, position: int) -> Any:
+        """An input's tensor, or None if it is absent."""
+        value = self.inputs[position] if position < len(self.inputs) else None
+        return self.graph.constant(value) if isinstance(value, np.ndarray) else value
 
-    def given(self, position: int) -> Any:
-        return self.inputs[position] if position < len(self.inputs) else None
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self[position] for position in range(len(self.inputs))]
 
-    def tensor(self, position: int) -> Any:
-        return None if self.given(position) is None else self.tensor_of(self.graph, self.inputs[position])
+    def get(self, attribute: str, default: Any = None) -> Any:
+        value = self.attributes.get(attribute, default)
+        return value.decode() if isinstance(value, bytes) else value
 
-    def cast(self, position: int, dtype: str) -> Expr:
-        value = self.inputs[position]
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return self.tensor_of(self.graph, value.astype(dtype))
-        return self.graph.emit(relax.op.astype(self.tensor(position), dtype))
+    def sizes(self, position: int, role: str) -> Any:
+        """Integers that are known while building: an input, or the attribute `role` that it used to be."""
+        return self.get(role, self[position] and self[position].sizes(f"its {role}"))
 
-    def text(self, attribute: str, default: str) -> str:
-        return str(self.attributes.get(attribute, b"").decode() or default)
-
-    def shape(self, position: int) -> list[Dim]:
-        value = self.inputs[position]
-        return list(value.shape) if isinstance(value, np.ndarray) else shape_of(value)
-
-    def sizes(self, position: int, attribute: str = "") -> Any:
-        """A list of integers that is known while building: an input, or the attribute that it used to be."""
-        value = self.attributes.get(attribute, self.given(position))
-        if value is not None and not isinstance(value, np.ndarray | list):
-            raise UnknownShapeError("a shape depends on the inputs' values")
-        return None if value is None else [simplified(size) for size in np.ravel(value).tolist()]
+    def numbers(self, position: int, role: str) -> Any:
+        return self.get(role, self[position] and self[position].numbers(f"its {role}"))
 
     def constant(self, position: int, role: str) -> Any:
-        value = self.given(position)
-        if value is not None and (not isinstance(value, np.ndarray) or value.dtype == object):
+        if self[position] and self[position].array is None:
             raise UnsupportedError(f"with {role} that are not constant")
-        return value
+        return self[position] and self[position].array

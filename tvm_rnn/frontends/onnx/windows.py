@@ -1,170 +1,94 @@
-"""ONNX operators that pad or slide a window, for fixed and free sizes alike."""
+"""ONNX operators that slide a window or resize."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from tvm import relax, te, tirx
-from tvm.ir import Expr
-
-from tvm_rnn.frontends.onnx.node import Node, UnsupportedError
-from tvm_rnn.frontends.onnx.sizes import assumed, at_least
-from tvm_rnn.model.graph import Dim, Graph, UnknownShapeError, equals, shape_of, simplified
-
-Pads = Sequence[tuple[Dim, Dim]]  # before and after, for each axis
-
-# Where a position outside an axis of `size` elements reads.
-_BORDERS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "constant": lambda at, size: at,
-    "edge": lambda at, size: tirx.max(tirx.min(at, size - 1), 0),
-    "reflect": lambda at, size: tirx.min(tirx.max(at, -at), 2 * size - 2 - tirx.max(at, -at)),
-    "wrap": lambda at, size: at % size,
-}
+from tvm_rnn.frontends.onnx.node import OnnxNode
+from tvm_rnn.model import arithmetic, reducing, shaping, windows
+from tvm_rnn.model.refusals import UnsupportedError
+from tvm_rnn.model.sizes import choose, simplified
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.base import Dim
+from tvm_rnn.ops.windows import Window
 
 
-def _pad(node: Node) -> list[Expr]:
-    amounts, rank = node.sizes(1), len(node.shape(0))
-    axes = [axis % rank for axis in node.sizes(3) or range(rank)]
-    given = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
-    value, mode = node.constant(2, "fill values"), node.text("mode", "constant")
-    fill = 0 if value is None or not value.size else value.item()
-    return [_padded(node.graph, node.tensor(0), [given.get(axis, (0, 0)) for axis in range(rank)], mode, fill)]
+def _stated(node: OnnxNode, kernel: Sequence[Dim]) -> list[Window]:
+    rank = len(kernel)
+    strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = (node.get("auto_pad") != "VALID" and node.get("pads")) or [0] * 2 * rank
+    return [Window(*numbers) for numbers in zip(kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)]
 
 
-def _padded(graph: Graph, x: Expr, pads: Pads, mode: str = "constant", fill: float = 0) -> Expr:
-    """A negative amount crops."""
-    grown = [axis for axis, pair in enumerate(pads) if not all(isinstance(n, int) and n <= 0 for n in pair)]
-    for axis in grown if mode != "constant" else ():
-        if any(isinstance(amount, int) and amount < 0 for amount in pads[axis]):
-            raise UnsupportedError(f"that both crops and extends an axis in {mode} mode")
-        x = at_least(graph, x, axis, tirx.max(*pads[axis]) + 1 if mode == "reflect" else 1)
-
-    def padded(x: te.Tensor, befores: list[Dim], shape: list[Dim]) -> te.Tensor:
-        def element(*i: Expr) -> Expr:
-            at = [position - before for position, before in zip(i, befores, strict=True)]
-            for axis in grown:
-                at[axis] = _BORDERS[mode](at[axis], x.shape[axis])
-            if mode != "constant" or not grown:
-                return x(*at)
-            inside = tirx.all(*(tirx.all(at[axis] >= 0, at[axis] < x.shape[axis]) for axis in grown))
-            return tirx.if_then_else(inside, x(*at), tirx.const(fill, x.dtype))
-
-        return te.compute(shape, element, "padded")
-
-    shape = [simplified(size + before + after) for size, (before, after) in zip(shape_of(x), pads, strict=True)]
-    return graph.builder.emit_te(padded, x, [before for before, _ in pads], shape)
+def _sliding(node: OnnxNode, kernel: Sequence[Dim]) -> dict[int, Window]:
+    stated, mode = dict(enumerate(_stated(node, kernel), 2)), node.get("auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        return stated
+    return {axis: windows.same(node[0], axis, window, mode == "SAME_UPPER") for axis, window in stated.items()}
 
 
-def _geometry(node: Node, kernel: Sequence[Dim]) -> tuple[list[int], list[int], list[Dim]]:
-    """The strides, the dilations, and how many elements the window spans."""
-    strides, dilations = (node.attributes.get(name) or [1] * len(kernel) for name in ("strides", "dilations"))
-    if any(isinstance(n, int) and n < 1 for n in (*kernel, *strides, *dilations)):
-        raise ValueError(f"expected a positive kernel, strides and dilations, found {kernel}, {strides}, {dilations}")
-    return strides, dilations, [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
+def _conv(node: OnnxNode) -> Tensor:
+    sliding = list(_sliding(node, node[1].shape[2:]).values())
+    return windows.convolve_channels_first(node[0], node[1], node[2], sliding, node.get("group", 1))
 
 
-def _pads(node: Node, totals: Sequence[Dim] | None = None) -> Pads:
-    """The node's own pads, or else `totals` shared between the two ends."""
-    if totals is None:
-        rank = len(node.shape(0)) - 2
-        pads = (node.text("auto_pad", "NOTSET") != "VALID" and node.attributes.get("pads")) or [0] * 2 * rank
-        return list(zip(pads[:rank], pads[rank:], strict=True))
-    halves = [(simplified(total // 2), simplified(total - total // 2)) for total in totals]
-    return halves if node.text("auto_pad", "NOTSET") == "SAME_UPPER" else [(b, a) for a, b in halves]
+def _conv_transpose(node: OnnxNode) -> Tensor:
+    stated, mode, cropping = _stated(node, node[1].shape[2:]), node.get("auto_pad", "NOTSET"), []
+    extras = node.get("output_padding") or [0] * len(stated)
+    goals = (node.get("output_shape") or [None] * len(stated))[-len(stated) :]
+    for size, window, extra, goal in zip(node[0].shape[2:], stated, extras, goals, strict=True):
+        before, after = window.before, window.after
+        if goal or mode.startswith("SAME"):
+            total = simplified((size - 1) * window.stride + window.span + extra - (goal or size * window.stride))
+            total = total if goal else node.graph.facts.larger(total, 0)
+            before = choose(total < 0, 0, total // 2 if mode == "SAME_UPPER" else total - total // 2)
+            after = total - before
+        cropping.append(window._replace(before=before, after=after - extra))
+    return windows.convolve_channels_first(node[0], node[1], node[2], cropping, node.get("group", 1), transposed=True)
 
 
-def _sliding_pads(node: Node, strides: list[int], spans: list[Dim]) -> Pads:
-    if not node.text("auto_pad", "NOTSET").startswith("SAME"):
-        return _pads(node)
-    axes = zip(node.shape(0)[2:], strides, spans, strict=True)
-    return _pads(node, [simplified(tirx.max(span - 1 - (size - 1) % stride, 0)) for size, stride, span in axes])
-
-
-def _convolved(node: Node, x: Expr, suffix: str, pads: Pads, **options: Any) -> list[Expr]:
-    strides, dilations, _ = _geometry(node, node.shape(1)[2:])
-    groups, (rows, columns) = node.attributes.get("group", 1), node.shape(1)[:2]
-    y = getattr(relax.op.nn, f"conv{len(pads)}d{suffix}")(
-        assumed(node.graph, x, [node.shape(0)[0], rows if suffix else columns * groups]),
-        node.tensor(1),
-        strides=strides,
-        padding=[pair[end] for end in (0, 1) for pair in pads],
-        dilation=dilations,
-        groups=groups,
-        **options,
-    )
-    if node.given(2) is None:
-        return [y]
-    return [node.graph.emit(y) + node.graph.reshape(node.tensor(2), [*node.shape(2), *[1] * len(pads)])]
-
-
-def _conv(node: Node) -> list[Expr]:
-    strides, _, spans = _geometry(node, node.shape(1)[2:])
-    x, pads = node.tensor(0), _sliding_pads(node, strides, spans)
-    if not all(isinstance(amount, int) for pair in pads for amount in pair):
-        x, pads = _padded(node.graph, x, [(0, 0), (0, 0), *pads]), [(0, 0)] * len(pads)
-    return _convolved(node, x, "", pads)
-
-
-def _conv_transpose(node: Node) -> list[Expr]:
-    sizes, (strides, _, spans) = node.shape(0)[2:], _geometry(node, node.shape(1)[2:])
-    extra, wanted = node.attributes.get("output_padding") or [0] * len(sizes), node.attributes.get("output_shape")
-    if not wanted and node.text("auto_pad", "NOTSET").startswith("SAME"):
-        wanted = [size * stride for size, stride in zip(sizes, strides, strict=True)]
-    totals = None
-    if wanted:
-        axes = zip(sizes, strides, spans, extra, wanted[-len(sizes) :], strict=True)
-        totals = [simplified((size - 1) * stride + span + more - goal) for size, stride, span, more, goal in axes]
-        if not all(isinstance(total, int) for total in totals):
-            raise UnknownShapeError("its output_shape needs fixed sizes")
-        if "output_shape" in node.attributes:
-            extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
-        totals = [max(total, 0) for total in totals]
-    return _convolved(node, node.tensor(0), "_transpose", _pads(node, totals), output_padding=extra)
-
-
-def _pool(node: Node) -> list[Expr]:
+def _pool(node: OnnxNode) -> Tensor:
     if any(node.proto.output[1:]):
         raise UnsupportedError("with an output of indices")
-    kind, kernel, power = node.proto.op_type, node.attributes["kernel_shape"], node.attributes.get("p", 2)
-    strides, dilations, spans = _geometry(node, kernel)
-    pads, shape = _sliding_pads(node, strides, spans), node.shape(0)
-    for axis, (stride, span, (before, after)) in enumerate(zip(strides, spans, pads, strict=True), 2):
-        last = shape[axis] + before + after - span
-        if node.attributes.get("ceil_mode"):  # but no window starts in the padding at the end
-            last += min(stride - 1, span - after - 1) if isinstance(after, int) else 0
-        shape[axis] = simplified(last // stride + 1)
-
-    def pooled(x: te.Tensor, befores: list[Dim], afters: list[Dim], shape: list[Dim]) -> te.Tensor:
-        def reduced(reduce: Any, value: Callable[[list[Expr]], Expr], fill: float, with_pads: bool) -> te.Tensor:
-            def element(*i: Expr) -> Expr:
-                taps, at, inside = [te.reduce_axis((0, count), "tap") for count in kernel], list(i), []
-                for a, tap in enumerate(taps):
-                    at[a + 2] = i[a + 2] * strides[a] + tap * dilations[a] - befores[a]
-                    low, high = (-befores[a], afters[a]) if with_pads else (0, 0)
-                    inside += [at[a + 2] >= low, at[a + 2] < x.shape[a + 2] + high]
-                return reduce(tirx.if_then_else(tirx.all(*inside), value(at), tirx.const(fill, x.dtype)), taps)
-
-            return te.compute(shape, element, "pooled")
-
-        if kind == "MaxPool":
-            return reduced(te.max, lambda at: x(*at), tirx.min_value(x.dtype).value, False)
-        if kind == "LpPool":
-            sums = reduced(te.sum, lambda at: math.prod([tirx.abs(x(*at))] * power), 0, False)
-            return te.compute(shape, lambda *i: tirx.power(sums[i], 1 / power), "norm")
-        sums = reduced(te.sum, lambda at: x(*at), 0, False)
-        if not node.attributes.get("ceil_mode") and all(equals(amount, 0) for pair in pads for amount in pair):
-            return te.compute(shape, lambda *i: sums[i] / math.prod(kernel), "mean")
-        counts = reduced(te.sum, lambda _: tirx.const(1, x.dtype), 0, bool(node.attributes.get("count_include_pad")))
-        return te.compute(shape, lambda *i: sums[i] / counts[i], "mean")
-
-    return [node.graph.builder.emit_te(pooled, node.tensor(0), *map(list, zip(*pads, strict=True)), shape)]
+    sliding, ceil = _sliding(node, node.attributes["kernel_shape"]), bool(node.get("ceil_mode"))
+    if node.proto.op_type == "MaxPool":
+        return windows.max_pool(node[0], sliding, ceil)
+    if node.proto.op_type == "LpPool":
+        return _norm(node, lambda powers: windows.sum_pool(powers, sliding, ceil))
+    return windows.average_pool(node[0], sliding, ceil, bool(node.get("count_include_pad")))
 
 
-CONVERTERS: dict[str, Callable[[Node], list[Expr]]] = {
-    "AveragePool": _pool,
+def _norm(node: OnnxNode, add: Callable[[Tensor], Tensor]) -> Tensor:
+    return arithmetic.power(add(arithmetic.power(arithmetic.absolute(node[0]), node.get("p", 2))), 1 / node.get("p", 2))
+
+
+def _local_response(node: OnnxNode) -> Tensor:
+    x, size = node[0], node.attributes["size"]
+    sums = windows.sum_pool(x * x, {1: Window(size, before=(size - 1) // 2, after=size // 2)})
+    return x / arithmetic.power(sums * (node.get("alpha", 1e-4) / size) + node.get("bias", 1.0), node.get("beta", 0.75))
+
+
+def _resize(node: OnnxNode) -> Tensor:
+    if node.get("antialias") or node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise UnsupportedError("with antialias" if node.get("antialias") else "that keeps its aspect ratio")
+    x, sizes, mode = node[0], node.sizes(3, "sizes"), node.get("mode", "nearest")
+    sampling = node.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else mode
+    for position, axis in enumerate(shaping.axes_in(x.ndim, node.get("axes", range(x.ndim)))):
+        scale = None if sizes else float(node.constant(2, "scales")[position])
+        size = sizes[position] if scale is None else windows.scaled(x.shape[axis], scale)
+        x = windows.resize(x, axis, size, scale, node.get("coordinate_transformation_mode", "half_pixel"), sampling)
+    return x
+
+
+def _space(node: OnnxNode) -> range:
+    return range(2, node[0].ndim)
+
+
+CONVERTERS: dict[str, Callable[[OnnxNode], Tensor]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "LpPool": _pool,
-    "MaxPool": _pool,
-    "Pad": _pad,
+    "GlobalAveragePool": lambda node: reducing.mean(node[0], _space(node), keep=True),
+    "GlobalLpPool": lambda node: _norm(node, lambda powers: reducing.total(powers, _space(node), keep=True)),
+    "GlobalMaxPool": lambda node: reducing.reduce(node[0], "maximum", _space(node), keep=True),
+    "LRN": _local_response,
+    "Resize": _resize,
 }

@@ -1,16 +1,19 @@
 """Reads float TFLite files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
+from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
-from tvm_rnn.frontends.tflite.converter import Converter, unsupported
-from tvm_rnn.frontends.tflite.file import File
-from tvm_rnn.model.graph import Graph, Model, Shapes
+from tvm_rnn.frontends.tflite.file import File, TensorEntry
+from tvm_rnn.frontends.tflite.operators import convert, unsupported
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.source import Model, Runner
+from tvm_rnn.model.tensor import Tensor
 
 
 def read(path: Path) -> Model:
@@ -35,18 +38,29 @@ class TFLiteModel(Model):
             for tensor in self.file.inputs
         }
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph = Graph(shapes)
-        declared = graph.declare(self.input_shapes())
-        inputs = {t.index: graph.input(t.name, declared[t.name], t.dtype) for t in self.file.inputs}
-        with graph.body() as outputs:
-            converter = Converter(self.file, graph, inputs)
-            for node in self.file.nodes:
-                converter.convert(node)
-            outputs.update((tensor.name, converter.get_expr(tensor.index)) for tensor in self.file.outputs)
-        return graph
+    def trace(self, graph: Graph) -> None:
+        shapes = graph.declare(self.input_shapes())
+        values = {entry: graph.input(entry.name, shapes[entry.name], entry.dtype) for entry in self.file.inputs}
+        variables: set[TensorEntry] = set()
 
-    def reference(self) -> tuple[str, Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]] | None:
+        def tensor(entry: TensorEntry) -> Tensor:
+            if entry not in values and entry.data is None:
+                raise Error(f"tensor {entry.name!r} is read before any node computes it")
+            return values.get(entry) or graph.constant(entry.data)
+
+        for node in self.file.nodes:
+            with graph.labelled(node.name, str(node)):
+                own = {entry for entry in node.inputs if entry and entry.is_variable}  # a layer's state, from zero
+                if shared := own & variables:
+                    raise Error(f"it shares the variable {shared.pop().name!r} with another node, which is unsupported")
+                variables |= own
+                results = convert(
+                    node, [tensor(entry) if entry and entry not in own else None for entry in node.inputs]
+                )
+                values |= {entry: graph.cast(x, entry.dtype) for entry, x in zip(node.outputs, results, strict=True)}
+        graph.outputs = {entry.name: tensor(entry) for entry in self.file.outputs}
+
+    def reference(self) -> tuple[str, Runner] | None:
         if not find_spec("ai_edge_litert") or any(node.is_custom for node in self.file.nodes):
             return None
         return "LiteRT", self._run_in_litert

@@ -27,7 +27,7 @@ _COMPUTED_TYPES = ("float32", "int32", "int64", "bool")
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class TensorEntry:
     index: int
     name: str
     dtype: str
@@ -37,13 +37,12 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class TFLiteNode:
     kind: str
     is_custom: bool
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
+    inputs: list[TensorEntry | None]
+    outputs: list[TensorEntry]
     options: Any
-    operator: Any  # in the flatbuffer
 
     @property
     def name(self) -> str:
@@ -54,6 +53,9 @@ class Node:
 
     def option(self, name: str, default: Any = 0) -> Any:
         return getattr(self.options, name)() if hasattr(self.options, name) else default
+
+    def integers(self, name: str) -> list[int]:
+        return _integers(self.option(f"{name}AsNumpy"))
 
     @property
     def is_time_major(self) -> bool:
@@ -92,7 +94,7 @@ class File:
             if tensor.dtype not in _COMPUTED_TYPES and (tensor.dtype != "float16" or tensor.data is None):
                 raise mismatch(f"the type of tensor {tensor.name!r}", " or ".join(_COMPUTED_TYPES), tensor.dtype)
 
-    def _tensor(self, index: int) -> Tensor:
+    def _tensor(self, index: int) -> TensorEntry:
         tensor = self.graph.Tensors(index)
         name = (tensor.Name() or b"").decode() or f"tensor_{index}"
         shape, dtype = _integers(tensor.ShapeAsNumpy()), _TYPES.get(tensor.Type(), "unknown").lower()
@@ -106,9 +108,11 @@ class File:
             data = np.frombuffer(buffer.DataAsNumpy() if buffer.DataLength() else outside, dtype).reshape(shape)
         elif dtype in _COMPUTED_TYPES and 0 in shape:
             data = np.zeros(shape, dtype)
-        return Tensor(index, name, dtype, _integers(tensor.ShapeSignatureAsNumpy()) or shape, tensor.IsVariable(), data)
+        return TensorEntry(
+            index, name, dtype, _integers(tensor.ShapeSignatureAsNumpy()) or shape, tensor.IsVariable(), data
+        )
 
-    def _node(self, operator: Any) -> Node:
+    def _node(self, operator: Any) -> TFLiteNode:
         entry = self.model.OperatorCodes(operator.OpcodeIndex())
         code = max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode())
         is_custom = code == schema.BuiltinOperator.CUSTOM
@@ -120,7 +124,7 @@ class File:
             getattr(options, "TimeMajor", bool)()  # read before the conversion, so it must be intact
         inputs = [None if index == -1 else self.tensors[index] for index in _integers(operator.InputsAsNumpy())]
         outputs = [self.tensors[index] for index in _integers(operator.OutputsAsNumpy())]
-        return Node(kind, is_custom, inputs, outputs, options, operator)
+        return TFLiteNode(kind, is_custom, inputs, outputs, options)
 
 
 def _integers(vector: Any) -> list[int]:

@@ -1,0 +1,302 @@
+"""Decodes each ONNX operator's inputs and attributes for the builder."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tvm_rnn.frontends.onnx import recurrent, windows
+from tvm_rnn.frontends.onnx.node import OnnxNode, dtype_of
+from tvm_rnn.model import arithmetic, indexing, products, reducing, shaping
+from tvm_rnn.model.arithmetic import absolute, where
+from tvm_rnn.model.refusals import UnsupportedError
+from tvm_rnn.model.sizes import equals, product
+from tvm_rnn.model.tensor import Tensor
+
+Converter = Callable[[OnnxNode], Any]  # gives a tensor, or a list of them
+
+_FUNCTIONS = {
+    **{
+        name: name.lower()
+        for name in ["Abs", "Add", "And", "Atan", "Cos", "Equal", "Erf", "Exp", "Floor", "Less", "Log", "Not", "Or"]
+    },
+    **{name: name.lower() for name in ["Round", "Sigmoid", "Sin", "Sqrt", "Tanh", "Where", "Xor"]},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Not", "Or", "Xor")},
+    "LessOrEqual": "less_equal",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Sub": "subtract",
+}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL1": lambda x, *options: reducing.total(absolute(x), *options),
+    "ReduceL2": lambda x, *options: arithmetic.sqrt(reducing.total(x * x, *options)),
+    "ReduceLogSum": lambda x, *options: arithmetic.log(reducing.total(x, *options)),
+    "ReduceLogSumExp": reducing.log_sum_exp,
+    "ReduceMax": lambda x, *options: reducing.reduce(x, "maximum", *options),
+    "ReduceMean": reducing.mean,
+    "ReduceMin": lambda x, *options: reducing.reduce(x, "minimum", *options),
+    "ReduceProd": lambda x, *options: reducing.reduce(x, "multiply", *options),
+    "ReduceSum": reducing.total,
+    "ReduceSumSquare": lambda x, *options: reducing.total(x * x, *options),
+}
+_COMBINATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def _function(name: str, node: OnnxNode) -> Tensor:
+    return node.graph.map(name, *node.tensors)
+
+
+def _variadic(name: str, node: OnnxNode) -> Tensor:
+    return reduce(partial(node.graph.map, name), node.tensors)
+
+
+def _reduction(node: OnnxNode) -> Tensor:
+    axes = node.numbers(1, "axes") or ([] if node.get("noop_with_empty_axes") else None)
+    return _REDUCTIONS[node.proto.op_type](node[0], axes, node.get("keepdims", 1))
+
+
+def _arg_extreme(largest: bool, node: OnnxNode) -> Tensor:
+    keep, last = bool(node.get("keepdims", 1)), bool(node.get("select_last_index"))
+    return indexing.arg_extreme(node[0], node.get("axis", 0), largest, keep, last)
+
+
+def _softmax(function: Callable[[Tensor, list[int]], Tensor], node: OnnxNode) -> Tensor:
+    """Before opset 13, it runs over everything from its axis on."""
+    if node.opset >= 13:
+        return function(node[0], [node.get("axis", -1)])
+    rows = shaping.flatten(node[0], shaping.axis_in(node[0].ndim, node.get("axis", 1)))
+    return shaping.reshape(function(rows, [-1]), node[0].shape)
+
+
+def _hardmax(x: Tensor, axes: list[int]) -> Tensor:
+    return x.graph.cast(indexing.one_hot(indexing.arg_extreme(x, *axes, True), x.shape[axes[0]], *axes), x.dtype)
+
+
+def _is_inf(node: OnnxNode) -> Tensor:
+    positive, negative = (arithmetic.equal(node[0], value) for value in (math.inf, -math.inf))
+    return (positive & bool(node.get("detect_positive", 1))) | (negative & bool(node.get("detect_negative", 1)))
+
+
+def _shrink(node: OnnxNode) -> Tensor:
+    x, bias, bound = node.graph.cast(node[0], "float64"), node.get("bias", 0.0), node.get("lambd", 0.5)
+    return node.graph.cast(where(x < -bound, x + bias, where(x > bound, x - bias, 0)), node[0].dtype)
+
+
+def _dropout(node: OnnxNode) -> list[Tensor]:
+    if node[2] and node.constant(2, "training flags").any():
+        raise UnsupportedError("in training mode")
+    return [node[0], shaping.full(node.graph, node[0].shape, True, "bool")]
+
+
+def _gemm(node: OnnxNode) -> Tensor:
+    a, b = (
+        shaping.transpose(x, [1, 0] if node.get(flag) else [0, 1])
+        for x, flag in zip(node.tensors, ("transA", "transB"), strict=False)
+    )
+    y = products.matmul(a, b if node.get("alpha", 1) == 1 else b * node.get("alpha"))
+    return y + node[2] * node.get("beta", 1) if node[2] and node.get("beta", 1) else y
+
+
+def _layer_normalization(centred: bool, node: OnnxNode) -> list[Tensor]:
+    x, epsilon = node[0], node.get("epsilon", 1e-5)
+    axes = range(shaping.axis_in(x.ndim, node.get("axis", -1)), x.ndim)
+    y = reducing.affine(reducing.normalized(x, axes, epsilon, centred), node[1], node[2])
+    if not any(node.proto.output[1:]):
+        return [y]
+    deviation = (x := node.graph.cast(x, "float32")) - (mean := reducing.mean(x, axes, keep=True))
+    return [y, mean, arithmetic.rsqrt(reducing.mean(deviation * deviation, axes, keep=True) + epsilon)]
+
+
+def _batch_normalization(node: OnnxNode) -> Tensor:
+    if node.get("training_mode") or any(node.proto.output[1:]):
+        raise UnsupportedError("in training mode")
+    return reducing.batch_normalized(node[0], 1, node[1], node[2], node[3], node[4], node.get("epsilon", 1e-5))
+
+
+def _instance_normalization(node: OnnxNode) -> Tensor:
+    y = reducing.normalized(node[0], range(2, node[0].ndim), node.get("epsilon", 1e-5))
+    return reducing.affine(y, node[1], node[2], axis=1)
+
+
+def _group_normalization(node: OnnxNode) -> Tensor:
+    """Before opset 21, its scale and bias are per group."""
+    y, groups = node[0], node.get("num_groups")
+    y = reducing.group_normalized(y, groups, node.get("epsilon", 1e-5))
+    grouped = shaping.reshape(y, [y.shape[0], node[1].shape[0], -1, *y.shape[2:]])
+    return shaping.reshape(reducing.affine(grouped, node[1], node[2], axis=1), y.shape)
+
+
+def _reshape(node: OnnxNode) -> Tensor:
+    keeps = [equals(size, 0) and not node.get("allowzero") for size in node.sizes(1, "shape")]
+    return shaping.reshape(
+        node[0], [node[0].shape[a] if keeps[a] else size for a, size in enumerate(node.sizes(1, "shape"))]
+    )
+
+
+def _flatten(node: OnnxNode) -> Tensor:
+    shape, axis = node[0].shape, node.get("axis", 1)
+    axis = axis if axis == len(shape) else shaping.axis_in(len(shape), axis)
+    return shaping.reshape(node[0], [product(shape[:axis]), product(shape[axis:])])
+
+
+def _slice(node: OnnxNode) -> Tensor:
+    x, starts, ends = node[0], node.sizes(1, "starts"), node.sizes(2, "ends")
+    axes, steps = node.numbers(3, "axes") or range(len(starts)), node.numbers(4, "steps") or [1] * len(starts)
+    for axis, start, end, step in zip(shaping.axes_in(x.ndim, axes), starts, ends, steps, strict=True):
+        if step < 0 and not equals(start, -1):  # unlike Python's, a start before the axis means its first element
+            start = node.graph.facts.larger(start, -x.shape[axis])
+        x = shaping.slice_along(x, axis, start, end, step)
+    return x
+
+
+def _split(node: OnnxNode) -> list[Tensor]:
+    axis, count = shaping.axis_in(node[0].ndim, node.get("axis", 0)), len(node.proto.output)
+    most = (node[0].shape[axis] + count - 1) // count
+    even = [*[most] * (count - 1), node[0].shape[axis] - most * (count - 1)]
+    return shaping.split(node[0], axis, node.sizes(1, "split") or even)
+
+
+def _pad(node: OnnxNode) -> Tensor:
+    x, amounts = node[0], node.sizes(1, "pads")
+    axes = shaping.axes_in(x.ndim, node.numbers(3, "axes") or range(x.ndim))
+    given = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
+    value = node[2] if node[2] and not equals(shaping.elements(node[2]), 0) else 0
+    return shaping.pad(x, [given.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant"), value)
+
+
+def _range(node: OnnxNode) -> Tensor:
+    (start,), (limit,), (delta,) = node.sizes(0, "start"), node.sizes(1, "limit"), node.numbers(2, "delta")
+    return node.graph.cast(shaping.arange(node.graph, start, limit, delta), node[0].dtype)
+
+
+def _constant_of_shape(node: OnnxNode) -> Tensor:
+    value = onnx.numpy_helper.to_array(node.get("value")) if "value" in node.attributes else np.float32(0)
+    return shaping.broadcast(node.graph.constant(value.reshape(())), node.sizes(0, "shape"))
+
+
+def _eye_like(node: OnnxNode) -> Tensor:
+    is_on = arithmetic.equal(indexing.positions(node[0], 1) - indexing.positions(node[0], 0), node.get("k", 0))
+    return node.graph.cast(is_on, dtype_of(node.get("dtype")) if node.get("dtype") else node[0].dtype)
+
+
+def _one_hot(node: OnnxNode) -> Tensor:
+    ids, (depth,) = node.graph.cast(node[0], "int64"), node.graph.cast(node[1], "int64").sizes("its depth")
+    is_on = indexing.one_hot(where(ids < 0, ids + depth, ids), depth, node.get("axis", -1))
+    return where(is_on, shaping.select(node[2], 0, 1), shaping.select(node[2], 0, 0))
+
+
+def _depth_to_space(node: OnnxNode) -> Tensor:
+    (batch, channels, height, width), block = node[0].shape, node.get("blocksize")
+    channels //= block * block
+    if node.get("mode", "DCR") == "DCR":
+        y = shaping.transpose(
+            shaping.reshape(node[0], [batch, block, block, channels, height, width]), [0, 3, 4, 1, 5, 2]
+        )
+    else:
+        y = shaping.transpose(
+            shaping.reshape(node[0], [batch, channels, block, block, height, width]), [0, 1, 4, 2, 5, 3]
+        )
+    return shaping.reshape(y, [batch, channels, height * block, width * block])
+
+
+def _space_to_depth(node: OnnxNode) -> Tensor:
+    (batch, channels, height, width), block = node[0].shape, node.get("blocksize")
+    y = shaping.reshape(node[0], [batch, channels, height // block, block, width // block, block])
+    order = [0, 3, 5, 1, 2, 4] if node.get("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
+    return shaping.flatten(shaping.transpose(y, order), 1, 4)
+
+
+def _scatter(node: OnnxNode, ids: list[Tensor]) -> Tensor:
+    return indexing.scatter(node[0], ids, node[2], _COMBINATIONS[node.get("reduction", "none")])
+
+
+CONVERTERS: dict[str, Converter] = {
+    **{operator: partial(_function, name) for operator, name in _FUNCTIONS.items()},
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(recurrent.OPERATORS, recurrent.convert),
+    **windows.CONVERTERS,
+    "ArgMax": partial(_arg_extreme, True),
+    "ArgMin": partial(_arg_extreme, False),
+    "BatchNormalization": _batch_normalization,
+    "BitShift": lambda node: _function(f"shift_{node.get('direction').lower()}", node),
+    "Cast": lambda node: node.graph.cast(node[0], dtype_of(node.get("to"))),
+    "CastLike": lambda node: node.graph.cast(node[0], node[1].dtype),
+    "Ceil": lambda node: arithmetic.ceil(node[0]),
+    "Clip": lambda node: arithmetic.clip(node[0], node[1], node[2]),
+    "Concat": lambda node: shaping.concat(node.tensors, node.attributes["axis"]),
+    "ConstantOfShape": _constant_of_shape,
+    "CumSum": lambda node: reducing.running_sum(
+        node[0], *node.numbers(1, "axis"), exclusive=bool(node.get("exclusive")), reverse=bool(node.get("reverse"))
+    ),
+    "DepthToSpace": _depth_to_space,
+    "Div": lambda node: arithmetic.divide(node[0], node[1]),
+    "Dropout": _dropout,
+    "Einsum": lambda node: products.einsum(node.get("equation"), node.tensors),
+    "Elu": lambda node: arithmetic.elu(node[0], node.get("alpha", 1)),
+    "Expand": lambda node: shaping.broadcast(node[0], node.sizes(1, "shape")),
+    "EyeLike": _eye_like,
+    "Flatten": _flatten,
+    "Gather": lambda node: indexing.take(node[0], node[1], node.get("axis", 0)),
+    "GatherElements": lambda node: indexing.gather(
+        node[0], 0, indexing.element_ids(node[0], node[1], node.get("axis", 0))
+    ),
+    "GatherND": lambda node: indexing.gather(
+        node[0], 0, indexing.tuple_ids(node[0], node[1], node.get("batch_dims", 0))
+    ),
+    "Gelu": lambda node: arithmetic.gelu(node[0], node.get("approximate") == "tanh"),
+    "Gemm": _gemm,
+    "Greater": lambda node: node[0] > node[1],
+    "GreaterOrEqual": lambda node: node[0] >= node[1],
+    "GroupNormalization": _group_normalization,
+    "HardSigmoid": lambda node: arithmetic.hard_sigmoid(node[0], node.get("alpha", 0.2), node.get("beta", 0.5)),
+    "HardSwish": lambda node: arithmetic.hard_swish(node[0]),
+    "Hardmax": partial(_softmax, _hardmax),
+    "Identity": lambda node: node[0],
+    "InstanceNormalization": _instance_normalization,
+    "IsInf": _is_inf,
+    "IsNaN": lambda node: arithmetic.is_nan(node[0]),
+    "LayerNormalization": partial(_layer_normalization, True),
+    "LeakyRelu": lambda node: arithmetic.leaky_relu(node[0], node.get("alpha", 0.01)),
+    "LogSoftmax": partial(_softmax, reducing.log_softmax),
+    "MatMul": lambda node: products.matmul(node[0], node[1]),
+    "Max": partial(_variadic, "maximum"),
+    "Mean": lambda node: _variadic("add", node) / len(node.inputs),
+    "Min": partial(_variadic, "minimum"),
+    "Mish": lambda node: arithmetic.mish(node[0]),
+    "Mod": lambda node: arithmetic.divide(node[0], node[1], "remainder" if node.get("fmod") else "modulo"),
+    "OneHot": _one_hot,
+    "PRelu": lambda node: arithmetic.leaky_relu(node[0], node[1]),
+    "Pad": _pad,
+    "Pow": lambda node: arithmetic.power(node[0], node[1]),
+    "RMSNormalization": partial(_layer_normalization, False),
+    "Range": _range,
+    "Reciprocal": lambda node: 1 / node[0],
+    "Relu": lambda node: arithmetic.relu(node[0]),
+    "Reshape": _reshape,
+    "ScatterElements": lambda node: _scatter(node, indexing.element_ids(node[0], node[1], node.get("axis", 0))),
+    "ScatterND": lambda node: _scatter(node, indexing.tuple_ids(node[0], node[1])),
+    "Selu": lambda node: arithmetic.elu(node[0], node.get("alpha", 1.6732632), node.get("gamma", 1.050701)),
+    "Shape": lambda node: node.graph.constant(node[0].shape[node.get("start", 0) : node.get("end")], "int64"),
+    "Shrink": _shrink,
+    "Sign": lambda node: arithmetic.sign(node[0]),
+    "Size": lambda node: node.graph.constant(shaping.elements(node[0]), "int64"),
+    "Slice": _slice,
+    "Softmax": partial(_softmax, reducing.softmax),
+    "Softplus": lambda node: arithmetic.softplus(node[0]),
+    "Softsign": lambda node: arithmetic.softsign(node[0]),
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": lambda node: shaping.squeeze(node[0], node.numbers(1, "axes") or None),
+    "Sum": partial(_variadic, "add"),
+    "ThresholdedRelu": lambda node: where(node[0] <= node.get("alpha", 1), 0, node[0]),
+    "Tile": lambda node: shaping.tile(node[0], node.sizes(1, "repeats")),
+    "TopK": lambda node: indexing.top_k(
+        node[0], node.get("axis", -1), node.sizes(1, "k")[0], bool(node.get("largest", 1))
+    ),
+    "Transpose": lambda node: shaping.transpose(node[0], node.get("perm", range(node[0].ndim)[::-1])),
+    "Trilu": lambda node: indexing.triangle(node[0], node[1] or 0, bool(node.get("upper", 1))),
+    "Unsqueeze": lambda node: shaping.unsqueeze(node[0], node.numbers(1, "axes")),
+}

@@ -1,0 +1,240 @@
+"""Decodes each TFLite operator's inputs and options for the builder."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from tvm_rnn.errors import mismatch
+from tvm_rnn.frontends.tflite import recurrent
+from tvm_rnn.frontends.tflite.file import TFLiteNode
+from tvm_rnn.model import arithmetic, indexing, products, reducing, shaping, windows
+from tvm_rnn.model.refusals import UnsupportedError
+from tvm_rnn.model.sizes import equals
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.windows import Window
+
+Converter = Callable[..., Any]  # from a node and its inputs to a tensor, or a list of them
+
+_FUNCTIONS = {
+    **{
+        name: name.lower()
+        for name in [
+            "ABS",
+            "ADD",
+            "COS",
+            "EQUAL",
+            "EXP",
+            "FLOOR",
+            "LESS",
+            "LESS_EQUAL",
+            "LOG",
+            "MAXIMUM",
+            "MINIMUM",
+            "SIN",
+            "SQRT",
+            "TANH",
+        ]
+    },
+    **{f"LOGICAL_{name}": name.lower() for name in ("AND", "NOT", "OR")},
+    "LOGISTIC": "sigmoid",
+    "MUL": "multiply",
+    "NEG": "negative",
+    "SELECT_V2": "where",
+    "SUB": "subtract",
+}
+# By the code of a fused activation.
+ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    0: lambda x: x,
+    1: arithmetic.relu,
+    2: lambda x: arithmetic.clip(x, -1, 1),
+    3: lambda x: arithmetic.clip(x, 0, 6),
+    4: arithmetic.tanh,
+}
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    "ADD_N": lambda *terms: reduce(Tensor.__add__, terms),
+    "CAST": lambda x: x,  # every result takes its tensor's type
+    "CEIL": arithmetic.ceil,
+    "DEQUANTIZE": lambda x: x,
+    "DIV": arithmetic.divide,
+    "ELU": arithmetic.elu,
+    "EMBEDDING_LOOKUP": lambda ids, table: indexing.take(table, ids, 0, "index"),
+    "EXPAND_DIMS": lambda x, axis: shaping.unsqueeze(x, axis.numbers("its axis")),
+    "FILL": lambda shape, value: shaping.broadcast(value, shape.sizes()),
+    "FLOOR_DIV": lambda a, b: arithmetic.divide(a, b, "floor_divide"),
+    "GREATER": Tensor.__gt__,
+    "GREATER_EQUAL": Tensor.__ge__,
+    "HARD_SWISH": arithmetic.hard_swish,
+    "L2_NORMALIZATION": lambda x: x / arithmetic.clip(arithmetic.sqrt(reducing.total(x * x, [-1], True)), 1e-6),
+    "LOG_SOFTMAX": lambda x: reducing.log_softmax(x, [-1]),
+    "NOT_EQUAL": lambda a, b: ~arithmetic.equal(a, b),
+    "POW": arithmetic.power,
+    "PRELU": arithmetic.leaky_relu,
+    "RELU": ACTIVATIONS[1],
+    "RELU6": ACTIVATIONS[3],
+    "RELU_0_TO_1": lambda x: arithmetic.clip(x, 0, 1),
+    "RELU_N1_TO_1": ACTIVATIONS[2],
+    "REVERSE_V2": lambda x, axes: shaping.flip(x, axes.numbers("its axes")),
+    "RSQRT": arithmetic.rsqrt,
+    "SHAPE": lambda x: x.graph.constant(x.shape, "int64"),
+    "SQUARE": lambda x: x * x,
+    "SQUARED_DIFFERENCE": lambda a, b: arithmetic.power(a - b, 2),
+    "TILE": lambda x, counts: shaping.tile(x, counts.sizes("its counts")),
+    "TRANSPOSE": lambda x, order: shaping.transpose(x, order.numbers("its order")),
+    "ZEROS_LIKE": lambda x: shaping.full(x.graph, x.shape, 0, x.dtype),
+}
+
+
+def _plain(function: Callable[..., Tensor], node: TFLiteNode, *inputs: Tensor) -> Tensor:
+    return function(*inputs)
+
+
+def _function(name: str, node: TFLiteNode, *inputs: Tensor) -> Tensor:
+    return inputs[0].graph.map(name, *inputs)
+
+
+def _reduction(function: str, node: TFLiteNode, x: Tensor, axes: Tensor) -> Tensor:
+    options = axes.numbers("its axes"), bool(node.option("KeepDims"))
+    return reducing.mean(x, *options) if function == "mean" else reducing.reduce(x, function, *options)
+
+
+def _pad(node: TFLiteNode, x: Tensor, amounts: Tensor, value: Any = 0) -> Tensor:
+    sizes = amounts.sizes("its padding")
+    return shaping.pad(x, list(zip(sizes[::2], sizes[1::2], strict=True)), value=value)
+
+
+def _split_v(node: TFLiteNode, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
+    (along,), stated = axis.numbers("its axis"), sizes.sizes("its sizes")
+    rest = x.shape[along] - sum(stated) - 1
+    return shaping.split(x, along, [rest if equals(size, -1) else size for size in stated])
+
+
+def _split(node: TFLiteNode, axis: Tensor, x: Tensor) -> list[Tensor]:
+    (along,), count = axis.numbers("its axis"), len(node.outputs)
+    return shaping.split(x, along, [x.shape[along] // count] * count)
+
+
+def _unpack(node: TFLiteNode, x: Tensor) -> list[Tensor]:
+    axis = node.option("Axis")
+    return [shaping.squeeze(piece, [axis]) for piece in shaping.split(x, axis, [1] * len(node.outputs))]
+
+
+def _slice(node: TFLiteNode, x: Tensor, begin: Tensor, sizes: Tensor) -> Tensor:
+    for axis, (start, size) in enumerate(zip(begin.sizes("its start"), sizes.sizes("its size"), strict=True)):
+        x = shaping.window(x, axis, start, x.shape[axis] - start if equals(size, -1) else size)
+    return x
+
+
+def _strided_slice(node: TFLiteNode, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    if node.option("Offset"):
+        raise UnsupportedError("with ends that are offsets")
+    masks = [node.option(f"{name}Mask") for name in ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")]
+    items: list[Any] = []
+    bounds = zip(begin.sizes("its start"), end.sizes("its end"), strides.numbers("its strides"), strict=True)
+    for bit, (start, stop, step) in enumerate(bounds):
+        ellipsis, new_axis, shrink, from_start, to_end = (mask >> bit & 1 for mask in masks)
+        if ellipsis or new_axis:
+            items.append(Ellipsis if ellipsis else None)
+        elif shrink:
+            items.append(0 if from_start else start)
+        else:
+            items.append(slice(None if from_start else start, None if to_end else stop, step))
+    return shaping.subscript(x, items)
+
+
+def _gather(node: TFLiteNode, x: Tensor, ids: Tensor) -> Tensor:
+    if node.option("BatchDims"):
+        raise UnsupportedError("with batch dimensions")
+    return indexing.take(x, ids, node.option("Axis"), "index")
+
+
+def _fully_connected(node: TFLiteNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return products.dense(x if node.option("KeepNumDims") else shaping.reshape(x, [-1, weight.shape[1]]), weight, bias)
+
+
+def _batch_matmul(node: TFLiteNode, a: Tensor, b: Tensor) -> Tensor:
+    pairs = (a, "AdjX"), (b, "AdjY")
+    return products.matmul(*(shaping.move_axis(x, -1, -2) if node.option(flag) else x for x, flag in pairs))
+
+
+def _windows(node: TFLiteNode, x: Tensor, kernel: list[Any]) -> dict[int, Window]:
+    """The padding is that of a convolution over `x`."""
+    found = {}
+    for axis, (side, taps) in enumerate(zip("HW", kernel, strict=True), 1):
+        window = Window(taps, node.option(f"Stride{side}"), node.option(f"Dilation{side}Factor", 1))
+        found[axis] = window if node.option("Padding") else windows.same(x, axis, window)
+    return found
+
+
+def _convolution(node: TFLiteNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Weights are [outputs, height, width, inputs], or [1, height, width, outputs] if depthwise."""
+    weight = shaping.transpose(weight, [1, 2, 0, 3] if node.kind == "DEPTHWISE_CONV_2D" else [1, 2, 3, 0])
+    (groups,) = x.graph.constant(x.shape[-1] // weight.shape[2]).numbers("its number of channels")
+    return windows.convolve(x, weight, bias, list(_windows(node, x, weight.shape[:2]).values()), groups)
+
+
+def _transpose_conv(node: TFLiteNode, shape: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    result, cropping = x.graph.variable(shape.sizes(), x.dtype), []
+    for axis, window in _windows(node, result, weight.shape[1:3]).items():
+        whole = (x.shape[axis] - 1) * window.stride + window.span
+        cropping.append(window._replace(after=whole - window.before - result.shape[axis]))
+    return windows.convolve(x, shaping.transpose(weight, [1, 2, 3, 0]), bias, cropping, transposed=True)
+
+
+def _pool(pool: Callable[..., Tensor], node: TFLiteNode, x: Tensor) -> Tensor:
+    return pool(x, _windows(node, x, [node.option("FilterHeight"), node.option("FilterWidth")]))
+
+
+_CONVERTERS: dict[str, Converter] = {
+    **{kind: partial(_function, name) for kind, name in _FUNCTIONS.items()},
+    **{kind: partial(_plain, function) for kind, function in _PLAIN.items()},
+    "ARG_MAX": lambda node, x, axis: indexing.arg_extreme(x, axis.numbers("its axis")[0], True),
+    "ARG_MIN": lambda node, x, axis: indexing.arg_extreme(x, axis.numbers("its axis")[0], False),
+    "AVERAGE_POOL_2D": partial(_pool, windows.average_pool),
+    "BATCH_MATMUL": _batch_matmul,
+    "CONCATENATION": lambda node, *parts: shaping.concat(parts, node.option("Axis")),
+    "CONV_2D": _convolution,
+    "DEPTHWISE_CONV_2D": _convolution,
+    "FULLY_CONNECTED": _fully_connected,
+    "GATHER": _gather,
+    "GELU": lambda node, x: arithmetic.gelu(x, node.option("Approximate")),
+    "LEAKY_RELU": lambda node, x: arithmetic.leaky_relu(x, node.option("Alpha")),
+    "MAX_POOL_2D": partial(_pool, windows.max_pool),
+    "MEAN": partial(_reduction, "mean"),
+    "PACK": lambda node, *parts: shaping.stack(parts, node.option("Axis")),
+    "PAD": _pad,
+    "PADV2": _pad,
+    "REDUCE_MAX": partial(_reduction, "maximum"),
+    "REDUCE_MIN": partial(_reduction, "minimum"),
+    "REDUCE_PROD": partial(_reduction, "multiply"),
+    "RESHAPE": lambda node, x, shape=None: shaping.reshape(x, shape.sizes() if shape else node.integers("NewShape")),
+    "SLICE": _slice,
+    "SOFTMAX": lambda node, x: reducing.softmax(x if node.option("Beta") == 1 else x * node.option("Beta"), [-1]),
+    "SPLIT": _split,
+    "SPLIT_V": _split_v,
+    "SQUEEZE": lambda node, x: shaping.squeeze(x, node.integers("SqueezeDims") or None),
+    "STRIDED_SLICE": _strided_slice,
+    "SUM": partial(_reduction, "add"),
+    "TRANSPOSE_CONV": _transpose_conv,
+    "UNPACK": _unpack,
+}
+
+
+def unsupported(node: TFLiteNode) -> str | None:
+    """What to call a node that we cannot compile."""
+    if node.is_custom != (node.kind == "UNIDIRECTIONAL_SEQUENCE_GRU"):
+        return f"custom {node.kind}"
+    if node.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" and any(node.inputs[20:]):
+        return f"{node.kind} with layer normalisation"
+    if node.kind == "BIDIRECTIONAL_SEQUENCE_LSTM" and any(node.inputs[39:]):
+        return f"{node.kind} with an auxiliary input"
+    known = node.kind in (*_CONVERTERS, *recurrent.OPERATORS, "QUANTIZE")  # the last is refused by its type
+    return None if known and node.outputs else node.kind
+
+
+def convert(node: TFLiteNode, inputs: list[Any]) -> list[Tensor]:
+    if node.kind in recurrent.OPERATORS:
+        return recurrent.OPERATORS[node.kind](node, inputs)
+    if (code := node.option("FusedActivationFunction")) not in ACTIVATIONS:
+        raise mismatch("its activation", "none, relu, relu_n1_to_1, relu6 or tanh", f"code {code}")
+    results = _CONVERTERS[node.kind](node, *inputs)
+    return results if isinstance(results, list) else [ACTIVATIONS[code](results)]
