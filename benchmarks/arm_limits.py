@@ -2,7 +2,7 @@
 
 from benchmarks.cases import Case, Cycles
 from benchmarks.suite import Row
-from tvm_rnn.estimator.cores import TABLES, Core
+from tvm_rnn.estimator.cores import TABLES, CoreTable
 
 _WEIGHT_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
 _REGISTER_BYTES = 32 * 16
@@ -37,7 +37,7 @@ def check(cycles: Cycles, case: Case, core: str, precision: str, label: str) -> 
             raise AssertionError(f"{label} on {core}: {found:,.0f} cycles is below the {bound} floor, {floor:,.0f}")
 
 
-def _peak(core: Core, precision: str) -> float:
+def _peak(core: CoreTable, precision: str) -> float:
     """Multiply-adds a cycle."""
     if core.name in _ARMV8_0:
         kind, lanes = ("long multiply", 8) if precision == "int8" else ("fma", 4)

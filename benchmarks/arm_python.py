@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tvm_rnn import devices
-from tvm_rnn.estimator.cores import Core
+from tvm_rnn.estimator.cores import CoreTable
 
 _WHEEL_TAGS = "_2_28", "_2_27", "2014"
 
@@ -44,7 +44,7 @@ def _fill(folder: Path, pins: list[str]) -> None:
     subprocess.run([*pip, f"--target={folder / 'site'}", *pins], check=True)
 
 
-def command(folder: Path, scratch: Path, qemu: str, core: Core) -> tuple[list[str], Path, dict[str, str]]:
+def command(folder: Path, scratch: Path, qemu: str, core: CoreTable) -> tuple[list[str], Path, dict[str, str]]:
     """QEMU's command, the interpreter, and its environment, on a machine that looks like the core's board.
 
     QEMU gives the core's features, MIDR and /proc/cpuinfo. It would show the host's caches, so we lay ours over them.

@@ -16,7 +16,7 @@ from tvm_rnn.schedules.routine import round_up
 from tvm_rnn.schedules.settings import Machine
 
 
-class Cost(NamedTuple):
+class StepCounts(NamedTuple):
     """The vector instructions of one step."""
 
     each_sum: float = 1  # for each vector of float32 sums
@@ -49,7 +49,7 @@ class Family:
     columns: int = 1  # that one register of partial sums holds, in vectors of float32
     rows: int = 1  # that one instruction multiplies
     partial_registers: float = 0  # for each vector of float32 sums
-    cost: Cost = Cost()  # noqa: RUF009
+    cost: StepCounts = StepCounts()  # noqa: RUF009
 
     @property
     def values_per_step(self) -> int:
@@ -98,9 +98,9 @@ FAMILIES = (
         convert=linear.halve,
         columns=2,
         partial_registers=0.5,
-        cost=Cost(each_sum=0.5),
+        cost=StepCounts(each_sum=0.5),
     ),
-    replace(_FP16, name="fcvtl", needs="neon", tiny=4096, cost=Cost(each_vector=1)),
+    replace(_FP16, name="fcvtl", needs="neon", tiny=4096, cost=StepCounts(each_vector=1)),
     replace(_FP16, name="vcvtph2ps"),
     replace(
         _INT8,
@@ -111,7 +111,7 @@ FAMILIES = (
         suits=_several_rows,
         instruction=intrinsics.smmla,
         rows=2,
-        cost=Cost(each_row=0.5),
+        cost=StepCounts(each_row=0.5),
     ),
     replace(_INT8, name="sdot", needs="dotprod", instruction=intrinsics.sdot),
     replace(
@@ -121,7 +121,7 @@ FAMILIES = (
         x="int16",
         instruction=intrinsics.smlal,
         packing=intrinsics.halves_apart,
-        cost=Cost(each_sum=3, each_row=2),
+        cost=StepCounts(each_sum=3, each_row=2),
     ),
     replace(_UNSIGNED, name="vpdpbusd", needs="vnni", instruction=intrinsics.vpdpbusd),
     # It adds two products in 16 bits.

@@ -213,7 +213,8 @@ def _is_contiguous(at: tirx.Var, term: Expr) -> bool:
 def _merged(loops: Extents, nodes: list[tvm_ffi.Object]) -> tuple[Extents, list[tvm_ffi.Object]]:
     """Makes one loop of neighbours that walk memory as one."""
     analyzer, kept, dropped = tvm.sym.Analyzer(), dict[tirx.Var, Dim](), {}
-    outer, outer_strides = None, None
+    outer: tirx.Var = None
+    outer_strides: list[Expr] | None = None
     for at, extent in loops.items():
         strides = _strides(at, nodes)
         pairs = zip(outer_strides or [], strides or [], strict=False)

@@ -18,7 +18,7 @@ from tvm.ir import Expr
 
 from tvm_rnn.schedules.intrinsics import assembly, pinned, reach
 from tvm_rnn.schedules.lowering import substitute
-from tvm_rnn.schedules.registers import REGISTER, Address, Instruction, rewritten
+from tvm_rnn.schedules.registers import REGISTER, Location, VectorOp, rewritten
 
 
 class Pipeline(NamedTuple):
@@ -78,7 +78,7 @@ class _Slot:
 
 
 def ordered(function: tirx.PrimFunc, pipeline: Pipeline) -> tirx.PrimFunc:
-    def write(instructions: list[Instruction]) -> list[tirx.Stmt]:
+    def write(instructions: list[VectorOp]) -> list[tirx.Stmt]:
         slots = _slots(instructions, pipeline)
         policies = _POLICIES if pipeline.splits_loads else _POLICIES[:2]
         cycles = min((_Core(slots, pipeline, policy).issue() for policy in policies), key=len)
@@ -88,10 +88,10 @@ def ordered(function: tirx.PrimFunc, pipeline: Pipeline) -> tirx.PrimFunc:
     return rewritten(function, write, pipeline.load_bytes)
 
 
-def _slots(instructions: list[Instruction], pipeline: Pipeline) -> list[_Slot]:
-    parts: dict[Instruction, list[_Slot]] = {}
+def _slots(instructions: list[VectorOp], pipeline: Pipeline) -> list[_Slot]:
+    parts: dict[VectorOp, list[_Slot]] = {}
     loads: list[_Slot] = []  # since the last store
-    unused: set[Instruction] = set()
+    unused: set[VectorOp] = set()
     latest: list[_Slot] = []
     place = 0
     for instruction in instructions:
@@ -119,7 +119,7 @@ def _slots(instructions: list[Instruction], pipeline: Pipeline) -> list[_Slot]:
     return [slot for slots in parts.values() for slot in slots]
 
 
-def _load(load: Instruction, address: Address, pipeline: Pipeline, place: int) -> list[_Slot]:
+def _load(load: VectorOp, address: Location, pipeline: Pipeline, place: int) -> list[_Slot]:
     dtype, size = load.code.ty.dtype, np.dtype(str(address.buffer.dtype)).itemsize
     if not pipeline.splits_loads or dtype.itemsize < REGISTER // 2:
         return [_Slot("load", load.statement(), place, _LOAD_LATENCY, registers=-(-dtype.itemsize // REGISTER))]
@@ -139,7 +139,7 @@ def _load(load: Instruction, address: Address, pipeline: Pipeline, place: int) -
     return [*halves, _Slot("insert", tirx.Bind(load.result, whole), place, 2, halves)]
 
 
-def _pinned(instruction: Instruction) -> tirx.Stmt:
+def _pinned(instruction: VectorOp) -> tirx.Stmt:
     """Empty assembly on the accumulator before it, and on the result after it, leaves an instruction one place."""
 
     def pin(value: Expr) -> Expr:

@@ -16,21 +16,21 @@ from tvm_rnn.schedules.lowering import flattened, nodes_in, substitute
 REGISTER = 16  # bytes
 
 
-class Address(NamedTuple):
+class Location(NamedTuple):
     buffer: tirx.Var
     base: Expr  # in elements, as is the offset
     offset: int
 
 
 @dataclass(eq=False)
-class Instruction:
+class VectorOp:
     """A carried one is none at all, but a register that earlier code left."""
 
     kind: Literal["carried", "load", "store", "prefetch", "arithmetic", "fused", "division"]
     code: Expr | tirx.Stmt
-    sources: list["Instruction"] = field(default_factory=list)
-    accumulator: "Instruction | None" = None  # the source whose register it overwrites
-    address: Address | None = None
+    sources: list["VectorOp"] = field(default_factory=list)
+    accumulator: "VectorOp | None" = None  # the source whose register it overwrites
+    address: Location | None = None
 
     def __post_init__(self) -> None:
         self.result = None if isinstance(self.code, tirx.Stmt) else tirx.Var("value", self.code.ty)
@@ -48,7 +48,7 @@ def is_zero(node: Expr) -> bool:
 
 
 def rewritten(
-    function: tirx.PrimFunc, write: Callable[[list[Instruction]], list[tirx.Stmt]], load_bytes: Mapping[str, int]
+    function: tirx.PrimFunc, write: Callable[[list[VectorOp]], list[tirx.Stmt]], load_bytes: Mapping[str, int]
 ) -> tirx.PrimFunc:
     """Replaces the statements between loops with what `write` makes of their instructions.
 
@@ -63,7 +63,7 @@ def rewritten(
             if are_loops:
                 result += [tirx.For(f.loop_var, f.min, f.extent, f.kind, rewrite(f.body)) for f in group]
             else:
-                run = _Run(list(group), local, load_bytes)
+                run = _Stretch(list(group), local, load_bytes)
                 result += [*run.declarations, *_unbound([*write(run.instructions), *run.written.values()])]
         return tirx.stmt_seq(*result)
 
@@ -79,14 +79,14 @@ def _unbound(statements: list[tirx.Stmt]) -> list[tirx.Stmt]:
     return [*map(tirx.AllocBuffer, buffers.values()), *(substitute(store, loads) for store in stores)]
 
 
-def _elements(buffer: tirx.Var, position: Expr) -> tuple[Address, int]:
+def _elements(buffer: tirx.Var, position: Expr) -> tuple[Location, int]:
     """The first element of an access, and how many it has."""
     start, count = (position.base, int(position.lanes)) if isinstance(position, tirx.Ramp) else (position, 1)
     if isinstance(start, tirx.IntImm):
-        return Address(buffer, tirx.const(0, start.ty.dtype), int(start)), count
+        return Location(buffer, tirx.const(0, start.ty.dtype), int(start)), count
     if isinstance(start, tirx.Add) and isinstance(start.b, tirx.IntImm):
-        return Address(buffer, start.a, int(start.b)), count
-    return Address(buffer, start, 0), count
+        return Location(buffer, start.a, int(start.b)), count
+    return Location(buffer, start, 0), count
 
 
 def _lanes(values: list[Expr], first: int, count: int) -> Expr:
@@ -117,24 +117,24 @@ def _plan_loads(
     return loads
 
 
-class _Run:
+class _Stretch:
     """Statements with no loop among them, in which no parameter is read where it has been written."""
 
     def __init__(self, statements: list[tirx.Stmt], local: set[tirx.Var], load_bytes: Mapping[str, int]) -> None:
         self.declarations: list[tirx.Stmt] = []
-        self.instructions: list[Instruction] = []
+        self.instructions: list[VectorOp] = []
         self.written: dict[tuple[tirx.Var, int], tirx.Stmt] = {}  # leaves the registers for the code that follows
         self._local, self._loads = local, _plan_loads(statements, local, load_bytes)
         self._held: dict[tuple[tirx.Var, int], tuple[Expr, int]] = {}  # the value and lane of a local element
         self._known: dict[tvm_ffi.StructuralKey, Expr] = {}
-        self._makers: dict[tirx.Var, Instruction] = {}
+        self._makers: dict[tirx.Var, VectorOp] = {}
         for statement in statements:
             if isinstance(statement, tirx.AllocBuffer | tirx.DeclBuffer):
                 self.declarations.append(statement)
             elif isinstance(statement, tirx.BufferStore):
                 self._store(statement)
             elif isinstance(statement, tirx.Evaluate):
-                self.instructions.append(Instruction("prefetch", statement))
+                self.instructions.append(VectorOp("prefetch", statement))
             else:
                 raise TypeError(f"cannot read a {type(statement).__name__} as instructions")
 
@@ -142,14 +142,14 @@ class _Run:
         if store.buffer not in self._local:
             value = self._operand(store.value)
             code = tirx.BufferStore(store.buffer, value, store.indices)
-            self.instructions.append(Instruction("store", code, self._sources(value)))
+            self.instructions.append(VectorOp("store", code, self._sources(value)))
             return
         value = store.value if is_zero(store.value) else self._own_register(store.value)
         address, _ = _elements(store.buffer, store.indices[0])
         self._hold(address, value)
         self.written[store.buffer, address.offset] = tirx.BufferStore(store.buffer, value, store.indices)
 
-    def _hold(self, address: Address, value: Expr) -> None:
+    def _hold(self, address: Location, value: Expr) -> None:
         self._held |= {(address.buffer, address.offset + lane): (value, lane) for lane in range(value.ty.dtype.lanes)}
 
     def _own_register(self, node: Expr) -> Expr:
@@ -218,10 +218,10 @@ class _Run:
 
     def _append(self, kind: str, code: Expr, total: Expr | None = None) -> Expr:
         accumulator = self._makers.get(total) if isinstance(total, tirx.Var) else None
-        instruction = Instruction(kind, code, self._sources(code), accumulator)  # type: ignore[arg-type]
+        instruction = VectorOp(kind, code, self._sources(code), accumulator)  # type: ignore[arg-type]
         self.instructions.append(instruction)
         self._makers[instruction.result] = instruction
         return instruction.result
 
-    def _sources(self, code: Expr) -> list[Instruction]:
+    def _sources(self, code: Expr) -> list[VectorOp]:
         return [self._makers[value] for value in dict.fromkeys(nodes_in(code, tirx.Var)) if value in self._makers]

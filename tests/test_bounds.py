@@ -297,7 +297,7 @@ WINDOW = {"strideH": 1, "strideW": 1, "padding": 1}
             lambda file, x: file.node(
                 "CONV_2D", [x, ramp(1, 3, 1, 1), ramp(1)], "Conv2D", dilationHFactor=-1, **WINDOW
             ),
-            "DilationHFactor",
+            "positive kernel, strides and dilations",
         ),
     ],
 )

@@ -35,10 +35,12 @@ def scaling(factor):
     return layers.Dense([[factor]])
 
 
-def test_a_library_of_format_1_still_runs():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_library_of_each_format_still_runs(version):
     """Built once for `aarch64` from KEPT_LAYER, and never to be built again."""
-    path, inputs = KEPT / "gru.format1", KEPT_LAYER.random_inputs(5, 2)
-    assert library.read(path).manifest == json.loads((KEPT / "manifest.format1.json").read_text())
+    path, inputs = KEPT / f"gru.format{version}", KEPT_LAYER.random_inputs(5, 2)
+    stored = json.loads((KEPT / f"manifest.format{version}.json").read_text())
+    assert library.read(path).manifest.items() >= stored.items()
     with tvm_rnn.load(path, "emulator") as net:
         assert_close(net.run(inputs), KEPT_LAYER(**inputs))
         assert_close(net.stream().run(inputs), KEPT_LAYER(**inputs))

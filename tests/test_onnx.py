@@ -235,7 +235,7 @@ def test_shapes_are_suggested_only_where_they_help(tmp_path, compiled):
 
 def test_an_output_that_is_a_sequence_is_refused(tmp_path, compiled):
     for body in "y = SequenceConstruct(x, x)", "y = SequenceConstruct(w, w)":
-        with pytest.raises(tvm_rnn.Error, match="output 'y': expected a tensor, found .* sequence"):
+        with pytest.raises(tvm_rnn.Error, match=r"output 'y': expected a tensor, found .* sequence"):
             compiled(read(tmp_path, f"(float[2] x) => (seq(float[2]) y) {{ {body} }}", w=(2,)))
 
 

@@ -19,14 +19,19 @@ REFUSALS = {
     r"with (bfloat16|float8\w+|float4\w+|u?int[24]|object) values": r".*",
     r"expected a tensor, found a value of the kind (sequence|optional)": r"test_(identity|if)_",
     r"of float(16|32|64) values": r"test_mod_",
-    r"of float64 values": r"test_(reduce_log_sum_exp|pow_types)",
+    r"of float64 values": r"test_(reduce_log_sum_exp|pow_types|logsoftmax)",
     r"of integer values": r"test_pow_types_int",
+    r"that both crops and extends an axis": r"test_negative_pad",
+    r"with the reduction mean": r"test_scatter",
     r"in training mode": r"test_training_dropout|test_batchnorm_\w+_training_mode",
     r"with an output of indices": r"test_maxpool_with_argmax",
     r"with (cubic|antialias|tf_crop_and_resize|half_pixel_symmetric)|keeps its aspect ratio": r"test_resize",
 }
 # Here the tests differ from ONNX Runtime and from the frameworks that export such nodes, so we follow those.
-AS_IN_ONNX_RUNTIME = {"test_resize_downsample_scales_linear_align_corners"}
+AS_IN_ONNX_RUNTIME = {
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+}
 
 
 @functools.cache

@@ -120,7 +120,7 @@ def schedule(program: Program, options: Options, logs: kernels.Logs) -> Prepared
 
 @contextmanager
 def explained(model: Model, options: Options) -> Iterator[None]:
-    """Takes a turn at TVM, gives its complaints as one message, and adds the `shapes` to pass where those would help."""
+    """Takes a turn at TVM, gives its complaints as one message, and adds the `shapes` to pass if those would help."""
     try:
         with in_turn():
             yield

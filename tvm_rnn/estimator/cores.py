@@ -62,7 +62,7 @@ class Prefetcher(NamedTuple):
     far: int  # and into the second cache
 
 
-class Core(NamedTuple):
+class CoreTable(NamedTuple):
     name: str
     board: str
     megahertz: int
@@ -112,7 +112,7 @@ _A53_COSTS = {  # [insn]
     "to integer": Cost(3, V, 1),
 }
 
-A53 = Core(
+A53 = CoreTable(
     name="cortex-a53",
     board="Raspberry Pi 3B+",
     megahertz=1400,
@@ -158,7 +158,7 @@ A55 = A53._replace(  # what is not given here is a [guess] that the core is like
     },
 )
 
-A72 = Core(
+A72 = CoreTable(
     name="cortex-a72",
     board="Raspberry Pi 4",
     megahertz=1800,
@@ -210,7 +210,7 @@ A72 = Core(
     },
 )
 
-A76 = Core(
+A76 = CoreTable(
     name="cortex-a76",
     board="Raspberry Pi 5",
     megahertz=2400,
@@ -266,7 +266,7 @@ A76 = Core(
 TABLES = {core.name: core for core in (A53, A55, A72, A76)}
 
 
-def table_for(core: str) -> Core:
+def table_for(core: str) -> CoreTable:
     target = targets.resolve(core)
     if target.architecture != "aarch64":
         raise mismatch("the core to estimate", "an aarch64 core such as cortex-a55", repr(core))

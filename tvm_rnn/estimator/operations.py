@@ -1,6 +1,6 @@
 """Joins an instruction with a core's table, to make the simulator's Operation."""
 
-from tvm_rnn.estimator.cores import ALU, Core, Cost, Pipe, V
+from tvm_rnn.estimator.cores import ALU, CoreTable, Cost, Pipe, V
 from tvm_rnn.estimator.instructions import ZERO, Sum, decode, has_address
 
 # As in simulator.h.
@@ -21,7 +21,7 @@ _UNKNOWN = Cost(20, ALU | V, 80)  # dear enough to be noticed
 Use = tuple[int, int]  # pipes, and slots among them
 
 
-def operation(word: int, core: Core) -> list[int]:
+def operation(word: int, core: CoreTable) -> list[int]:
     """The fields of an Operation, in order."""
     instruction = decode(word)
     kind, size = instruction.kind, instruction.size
@@ -62,7 +62,7 @@ def _sum(value: Sum | None) -> list[int]:
     return [value is not None, *(field & 0xFFFFFFFF for field in value or Sum())]
 
 
-def _access(kind: str, size: int, vector: bool, core: Core) -> tuple[int, int, list[Use]]:
+def _access(kind: str, size: int, vector: bool, core: CoreTable) -> tuple[int, int, list[Use]]:
     """The latency, the cycles by which the accumulator may be late, and the pipes."""
     if kind.endswith("prefetch"):
         return 1, 0, [(core.load_pipes, 1)]

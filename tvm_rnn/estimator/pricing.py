@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from tvm_rnn.estimator.cores import Core, V, table_for
+from tvm_rnn.estimator.cores import CoreTable, V, table_for
 from tvm_rnn.estimator.simulation import LINE, Places, Simulation, Totals
 from tvm_rnn.estimator.tracing import Trace
 
@@ -45,7 +45,7 @@ def mean(estimates: Sequence[Estimate]) -> Estimate:
     )
 
 
-def _estimate(totals: Totals, table: Core, core: str) -> Estimate:
+def _estimate(totals: Totals, table: CoreTable, core: str) -> Estimate:
     moved = [totals.loaded_bytes, *(LINE * lines for lines in totals.lines[1:])]
     floors = [size / level.bandwidth for size, level in zip(moved, table.levels, strict=False)]
     floor = max(totals.vector_slots / V.bit_count(), *floors)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tvm_rnn.errors import Error
 from tvm_rnn.estimator import native
-from tvm_rnn.estimator.cores import Core
+from tvm_rnn.estimator.cores import CoreTable
 from tvm_rnn.estimator.instructions import decode, has_address
 from tvm_rnn.estimator.operations import operation
 from tvm_rnn.estimator.tracing import Block, Trace
@@ -37,7 +37,7 @@ class Totals(NamedTuple):
 class Simulation:
     """One core running the regions of a trace, one after another."""
 
-    def __init__(self, trace: Trace, core: Core, leave_out: Places = ()) -> None:
+    def __init__(self, trace: Trace, core: CoreTable, leave_out: Places = ()) -> None:
         if not trace.regions:
             raise Error("the trace is closed")
         rows, numbers = [], dict[int, int]()
@@ -89,7 +89,7 @@ def _treatments(trace: Trace, leave_out: Places) -> list[int]:
     return [of_block(block) for block in trace.blocks]
 
 
-def _parameters(core: Core) -> np.ndarray:
+def _parameters(core: CoreTable) -> np.ndarray:
     fields = [core.width, core.window, core.vector_queue, core.mispredict, core.instruction_cache, core.forwarding]
     fields += [core.fills, *core.prefetcher, len(core.levels) - 1]
     for level in (*core.levels, core.levels[-1])[:_MOST_LEVELS]:

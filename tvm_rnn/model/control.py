@@ -105,7 +105,8 @@ def _arm(graph: Graph, build: Arm) -> tuple[Block, str]:
         with graph.inside(Block()) as block:
             block.results = list(build())
     except UnsuitedError as error:
-        return Block(requirements=[Requirement(tirx.const(False, "bool"), str(error))]), str(error)
+        refusal = Requirement(tirx.const(False, "bool"), f"{graph.label.title}: {error}")
+        return Block(requirements=[refusal]), str(error)
     return block, ""
 
 

@@ -169,8 +169,6 @@ class Graph:
             raise mismatch("the operands", "one type", " and ".join(types))
         dtype, kinds = types[0], FUNCTIONS[function].kinds
         operands = [value if isinstance(value, Tensor) else self.constant(value, dtype) for value in values]
-        if kinds == "s" and dtype == "float16":
-            return self.cast(self.map(function, *(self.cast(operand, "float32") for operand in operands)), dtype)
         if np.dtype(dtype).kind not in kinds and not (kinds == "s" and dtype == "float32"):
             raise UnsupportedError(f"of {dtype if is_real(dtype) or dtype == 'bool' else 'integer'} values")
         operands, shape = self.aligned([*(self.cast(condition, "bool") for condition in conditions), *operands])

@@ -21,8 +21,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != b.dtype or not a.ndim or not b.ndim:
         found = " and ".join(f"{x.dtype} {shape_text(x.shape)}" for x in (a, b))
         raise mismatch("the factors", "one type, and at least one axis each", found)
-    if a.dtype == "float16":
-        return graph.cast(matmul(graph.cast(a, "float32"), graph.cast(b, "float32")), a.dtype)
     if b.ndim == 1:
         return shaping.squeeze(matmul(a, shaping.unsqueeze(b, [1])), [-1])
     if a.ndim == 1:

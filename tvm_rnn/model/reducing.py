@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tvm import tirx
 
 from tvm_rnn.model import shaping
-from tvm_rnn.model.arithmetic import absolute, exp, log, rsqrt, where
+from tvm_rnn.model.arithmetic import absolute, exp, log, log1p, rsqrt, where
 from tvm_rnn.model.sizes import product, text
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Port, is_one
@@ -14,15 +14,14 @@ from tvm_rnn.ops.reductions import Reduce
 from tvm_rnn.ops.serial import RunningSum
 
 Axes = Iterable[int] | None  # None for all. Over none at all, each element is reduced alone.
-_COMPUTED_IN = {"bool": "uint8", "float16": "float32"}
 
 
 def _listed(x: Tensor, axes: Axes) -> list[int]:
     return list(range(x.ndim)) if axes is None else sorted({shaping.axis_in(x.ndim, axis) for axis in axes})
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.graph.cast(x, _COMPUTED_IN.get(x.dtype, x.dtype))
+def _as_numbers(x: Tensor) -> Tensor:
+    return x.graph.cast(x, "uint8") if x.dtype == "bool" else x
 
 
 def _finished(y: Tensor, like: Tensor, axes: Axes, keep: bool) -> Tensor:
@@ -32,7 +31,7 @@ def _finished(y: Tensor, like: Tensor, axes: Axes, keep: bool) -> Tensor:
 
 def reduce(x: Tensor, function: str, axes: Axes = None, keep: bool = False) -> Tensor:
     """With `add`, `multiply`, `maximum` or `minimum`. The last two keep a NaN, and are `any` and `all` for flags."""
-    axes, y = _listed(x, axes), _widened(x)
+    axes, y = _listed(x, axes), _as_numbers(x)
     if not all(is_one(x.shape[axis]) for axis in axes):
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         y = x.graph.apply(Reduce(function, tuple(axes)), [y], shape)
@@ -45,7 +44,7 @@ def total(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
 
 def mean(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
     axes = _listed(x, axes)
-    sums, count = total(_widened(x), axes, keep=True), product(x.shape[axis] for axis in axes)
+    sums, count = total(x, axes, keep=True), product(x.shape[axis] for axis in axes)
     if not is_real(x.dtype):
         message = f"expected some integers to take the mean of, found {text(count)}"
         x.graph.require(tirx.any(count > 0, shaping.elements(sums) < 1), message)
@@ -70,15 +69,18 @@ def softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
+    """The peak's own 1 is kept out of the sum, where it would swamp a tiny remainder."""
     lowered = x - _peak(x, axes := list(axes))
-    return lowered - log(total(exp(lowered), axes, keep=True))
+    others = total(where(lowered < 0, exp(lowered), 0), axes, keep=True)
+    peaks = total(where(lowered < 0, x.graph.constant(0, x.dtype), 1), axes, keep=True)
+    return lowered - log1p(others + (peaks - 1))
 
 
 def normalized(x: Tensor, axes: Iterable[int], epsilon: float, centred: bool = True) -> Tensor:
     """With a mean of 0 and a variance of 1, or just with a mean square of 1."""
-    axes, y = list(axes), _widened(x)
-    y = y - mean(y, axes, keep=True) if centred else y
-    return x.graph.cast(y * rsqrt(mean(y * y, axes, keep=True) + epsilon), x.dtype)
+    axes = list(axes)
+    x = x - mean(x, axes, keep=True) if centred else x
+    return x * rsqrt(mean(x * x, axes, keep=True) + epsilon)
 
 
 def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None, axis: int | None = None) -> Tensor:
@@ -99,15 +101,15 @@ def group_normalized(x: Tensor, groups: int, epsilon: float) -> Tensor:
 def batch_normalized(
     x: Tensor, axis: int, scale: Tensor | None, shift: Tensor | None, average: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
-    factor = affine(rsqrt(_widened(variance) + epsilon), scale, None)
+    factor = affine(rsqrt(x.graph.cast(variance, x.dtype) + epsilon), scale, None)
     return affine(x, factor, affine(-factor, average, shift), axis)
 
 
 def running_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     axis = shaping.axis_in(x.ndim, axis)
-    y, shape = shaping.flip(_widened(x), [axis] * reverse), x.shape
+    y, shape = shaping.flip(x, [axis] * reverse), x.shape
     if exclusive:
         y = shaping.window(shaping.pad_along(y, axis, 1, 0), axis, 0, shape[axis])
     sizes = product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
     (y,) = x.graph.emit(RunningSum(axis, y.dtype), [y], [Port(shape, y.dtype)], sizes)
-    return x.graph.cast(shaping.flip(y, [axis] * reverse), x.dtype)
+    return shaping.flip(y, [axis] * reverse)

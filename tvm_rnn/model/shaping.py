@@ -258,22 +258,24 @@ def roll(x: Tensor, axis: int, shift: Dim) -> Tensor:
 
 def pad(x: Tensor, amounts: Sequence[tuple[Dim, Dim]], mode: str = "constant", value: Any = 0) -> Tensor:
     """Takes what to add before and after each axis. A negative amount crops."""
-    graph, facts, added = x.graph, x.graph.facts, []
+    graph, facts = x.graph, x.graph.facts
     if mode not in PAD_MODES:
         raise UnsupportedError(f"in {mode} mode")
-    for axis, (size, pair) in enumerate(zip(x.shape, amounts, strict=True)):
-        cropped = [facts.larger(-amount, 0) for amount in pair]
-        added.append((facts.larger(pair[0], 0), facts.larger(pair[1], 0)))
-        x = window(x, axis, cropped[0], size - sum(cropped))
-        if mode != "constant" and not equals(most := facts.larger(*added[-1]), 0):
-            if any(isinstance(amount, int) and amount for amount in cropped):
-                raise UnsupportedError(f"that both crops and extends an axis in {mode} mode")
-            at_least(x, axis, {"reflect": most + 1, "symmetric": most}.get(mode, 1))
-    if all(equals(amount, 0) for pair in added for amount in pair):
-        return x
-    fill = reshape(value, []) if isinstance(value, Tensor) else graph.constant(value, x.dtype)
-    shape = [size + before + after for size, (before, after) in zip(x.shape, added, strict=True)]
-    return graph.apply(Pad(tuple(added), mode), [x, graph.cast(fill, x.dtype)][: 1 + (mode == "constant")], shape)
+    added = [(facts.larger(before, 0), facts.larger(after, 0)) for before, after in amounts]
+    grown = [axis for axis, pair in enumerate(added) if not equals(sum(pair), 0)]
+    for axis in grown if mode != "constant" else ():
+        if any(isinstance(amount, int) and amount < 0 for amount in amounts[axis]):
+            raise UnsupportedError(f"that both crops and extends an axis in {mode} mode")
+        most = facts.larger(*added[axis])
+        at_least(x, axis, {"reflect": most + 1, "symmetric": most}.get(mode, 1))
+    y, sizes = x, x.shape
+    if grown:
+        fill = graph.cast(reshape(value, []), x.dtype) if isinstance(value, Tensor) else graph.constant(value, x.dtype)
+        shape = [size + sum(pair) for size, pair in zip(sizes, added, strict=True)]
+        y = graph.apply(Pad(tuple(added), mode), [x, fill] if mode == "constant" else [x], shape)
+    for axis, (size, (before, after)) in enumerate(zip(sizes, amounts, strict=True)):
+        y = _window(y, axis, facts.larger(-before, 0), size + before + after)
+    return y
 
 
 def pad_along(x: Tensor, axis: int, before: Dim, after: Dim, mode: str = "constant", value: Any = 0) -> Tensor:

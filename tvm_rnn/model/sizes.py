@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 import tvm
 import tvm_ffi
@@ -11,7 +12,7 @@ from tvm.ir import Expr
 from tvm_rnn import limits
 from tvm_rnn.ops.base import Dim, wide
 
-Condition = bool | Expr
+Condition: TypeAlias = bool | Expr
 
 # Each one's sign, and how tightly it binds.
 _INFIX = {

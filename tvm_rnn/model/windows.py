@@ -22,9 +22,6 @@ COORDINATES: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "half_pixel": lambda at, scale, old, new: (at + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda at, scale, old, new: arithmetic.where(new > 1, (at + 0.5) / scale - 0.5, 0),
     "tf_half_pixel_for_nn": lambda at, scale, old, new: (at + 0.5) / scale,
-    # These two multiply by the scale's reciprocal, as PyTorch and ncnn do, which rounds differently.
-    "floor_by_step": lambda at, scale, old, new: at * (old / new),
-    "centre_by_step": lambda at, scale, old, new: (at + 0.5) * (old / new),
 }
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "ceil": arithmetic.ceil,

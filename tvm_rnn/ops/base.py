@@ -1,7 +1,7 @@
 """What a node of a graph can do. A `Formula` is fused with its neighbours; an `Operator` has a schedule of its own."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from tvm import tirx
@@ -9,6 +9,7 @@ from tvm.ir import Expr
 
 Dim: TypeAlias = int | Expr  # a size, fixed or in terms of free dimensions
 Shape: TypeAlias = Sequence[Dim]
+Item = TypeVar("Item")
 
 
 def wide(size: Dim) -> Expr:
@@ -19,7 +20,7 @@ def is_one(size: Dim) -> bool:
     return isinstance(size, int) and size == 1
 
 
-def replaced(items: Sequence[Dim], axis: int, item: Dim) -> list[Dim]:
+def replaced(items: Sequence[Item], axis: int, item: Item) -> list[Item]:
     return [*items[:axis], item, *items[axis + 1 :]]
 
 

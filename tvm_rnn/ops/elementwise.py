@@ -36,7 +36,7 @@ def _negative(x: Expr) -> Expr:
     if is_real(dtype := dtype_of(x)):
         return tirx.Mul(x, _like(x, -1))
     bits = converted(x, "u" + dtype.removeprefix("u"))  # signed overflow is undefined
-    return converted(tirx.Sub(_like(bits, 0), bits), dtype)
+    return converted(tirx.Add(tirx.BitwiseNot(bits), _like(bits, 1)), dtype)
 
 
 def _division(node: Callable[[Expr, Expr], Expr], by_minus_one: Callable[[Expr], Expr], a: Expr, b: Expr) -> Expr:
@@ -61,10 +61,14 @@ def _logical(for_flags: Callable[..., Expr], for_bits: Callable[..., Expr], *ope
     return (for_flags if dtype_of(operands[0]) == "bool" else for_bits)(*operands)
 
 
+def _equal(a: Expr, b: Expr) -> Expr:
+    return tirx.EQ(*(converted(x, "uint8") if dtype_of(x) == "bool" else x for x in (a, b)))  # TVM cannot compare flags
+
+
 class Function(NamedTuple):
     expression: Callable[..., Expr]
     array: Callable[..., Any]
-    kinds: str = "fiu"  # of the types that it takes, in NumPy's letters. `s` is for what float32 can hold.
+    kinds: str = "fiu"  # of the types that it takes, in NumPy's letters. `s` is for float32 alone.
     compares: bool = False
 
 
@@ -88,12 +92,12 @@ FUNCTIONS = {
     "sqrt": Function(tirx.sqrt, np.sqrt, "f"),
     "floor": Function(tirx.floor, np.floor, "f"),
     "round": Function(partial(approximations.call, "nearest"), np.rint, "f"),
-    "equal": Function(tirx.EQ, np.equal, "fiub", compares=True),
+    "equal": Function(_equal, np.equal, "fiub", compares=True),
     "less": Function(tirx.LT, np.less, compares=True),
     "less_equal": Function(tirx.LE, np.less_equal, compares=True),
     "and": Function(partial(_logical, tirx.And, tirx.BitwiseAnd), np.bitwise_and, "iub"),
     "or": Function(partial(_logical, tirx.Or, tirx.BitwiseOr), np.bitwise_or, "iub"),
-    "xor": Function(partial(_logical, tirx.NE, tirx.BitwiseXor), np.bitwise_xor, "iub"),
+    "xor": Function(partial(_logical, lambda a, b: tirx.Not(_equal(a, b)), tirx.BitwiseXor), np.bitwise_xor, "iub"),
     "not": Function(partial(_logical, tirx.Not, tirx.BitwiseNot), np.invert, "iub"),
     "shift_left": Function(tirx.LShift, np.left_shift, "iu"),
     "shift_right": Function(tirx.RShift, np.right_shift, "iu"),

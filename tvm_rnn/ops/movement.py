@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tvm_ffi
@@ -114,7 +115,8 @@ class Gather(_Move):
 
     def evaluate(self, shape: tuple[int, ...], *arrays: np.ndarray) -> np.ndarray | None:
         x, *ids = arrays
-        return None if any(each.dtype == object for each in ids) else x[(*[slice(None)] * self.axis, *ids, ...)]
+        subscript: Any = (*[slice(None)] * self.axis, *ids, ...)
+        return None if any(each.dtype == object for each in ids) else x[subscript]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ class Entry:
         self.program, self.graph = interface.program, interface.program.graph
         self.outputs = list(self.program.outputs.values())
         self.shapes = [spec.shape for spec in self.graph.inputs]
-        self.shapes += [each.tensor.shape for each in (*self.outputs, *self.program.states)]
+        self.shapes += [output.tensor.shape for output in self.outputs]
+        self.shapes += [state.tensor.shape for state in self.program.states]
         self._dims = {dim: f"dim[{index}]" for index, dim in enumerate(interface.dims.values())}
         self._names = self._dims | {counter: f"pass{n}" for n, counter in enumerate(self.graph.facts.counters)}
         self._input_codes, self._first_output = null_codes(interface.manifest())

@@ -15,8 +15,10 @@ from tvm_rnn.model import control
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.elementwise import is_real
 
 KNOWN = {*CONVERTERS, "Constant", "If"}
+_KEEP_TYPES = {"Cast", "CastLike", "EyeLike"}
 _RANDOM = {
     "Bernoulli",
     "Dropout",
@@ -111,7 +113,19 @@ class OnnxImporter:
             return [onnx.numpy_helper.to_array(node.attributes["value"])]
         if operator not in CONVERTERS:
             raise UnsupportedError
-        return CONVERTERS[operator](node)
+        if operator in _KEEP_TYPES or not any(x and x.dtype == "float16" for x in node.tensors):
+            return CONVERTERS[operator](node)
+        return _in_float32(operator, node)
+
+
+def _in_float32(operator: str, node: OnnxNode) -> list[Tensor]:
+    """Half precision is only stored. The steps within a node could overflow it."""
+    graph, dtype = node.graph, next(x.dtype for x in node.tensors if x and is_real(x.dtype))
+    inputs = [graph.cast(x, "float32") if x and x.dtype == "float16" else x for x in node.tensors]
+    results = CONVERTERS[operator](OnnxNode(graph, node.proto, node.opset, inputs))
+    results = [results] if isinstance(results, Tensor) else results
+    statistics = results[1:] if operator == "LayerNormalization" else []
+    return [graph.cast(y, dtype) if y.dtype == "float32" and y not in statistics else y for y in results]
 
 
 def _evaluated(operator: str, node: OnnxNode) -> list[np.ndarray] | None:

@@ -72,7 +72,8 @@ def _softmax(function: Callable[[Tensor, list[int]], Tensor], node: OnnxNode) ->
 
 
 def _hardmax(x: Tensor, axes: list[int]) -> Tensor:
-    return x.graph.cast(indexing.one_hot(indexing.arg_extreme(x, *axes, True), x.shape[axes[0]], *axes), x.dtype)
+    (axis,) = axes
+    return x.graph.cast(indexing.one_hot(indexing.arg_extreme(x, axis, True), x.shape[axis], axis), x.dtype)
 
 
 def _is_inf(node: OnnxNode) -> Tensor:
@@ -92,10 +93,8 @@ def _dropout(node: OnnxNode) -> list[Tensor]:
 
 
 def _gemm(node: OnnxNode) -> Tensor:
-    a, b = (
-        shaping.transpose(x, [1, 0] if node.get(flag) else [0, 1])
-        for x, flag in zip(node.tensors, ("transA", "transB"), strict=False)
-    )
+    a = shaping.move_axis(node[0], -1, -2) if node.get("transA") and node[0].ndim > 1 else node[0]
+    b = shaping.transpose(node[1], [1, 0]) if node.get("transB") else node[1]
     y = products.matmul(a, b if node.get("alpha", 1) == 1 else b * node.get("alpha"))
     return y + node[2] * node.get("beta", 1) if node[2] and node.get("beta", 1) else y
 
@@ -106,7 +105,7 @@ def _layer_normalization(centred: bool, node: OnnxNode) -> list[Tensor]:
     y = reducing.affine(reducing.normalized(x, axes, epsilon, centred), node[1], node[2])
     if not any(node.proto.output[1:]):
         return [y]
-    deviation = (x := node.graph.cast(x, "float32")) - (mean := reducing.mean(x, axes, keep=True))
+    deviation = x - (mean := reducing.mean(x, axes, keep=True))
     return [y, mean, arithmetic.rsqrt(reducing.mean(deviation * deviation, axes, keep=True) + epsilon)]
 
 
@@ -210,7 +209,9 @@ def _space_to_depth(node: OnnxNode) -> Tensor:
 
 
 def _scatter(node: OnnxNode, ids: list[Tensor]) -> Tensor:
-    return indexing.scatter(node[0], ids, node[2], _COMBINATIONS[node.get("reduction", "none")])
+    if (reduction := node.get("reduction", "none")) not in _COMBINATIONS:
+        raise UnsupportedError(f"with the reduction {reduction}")
+    return indexing.scatter(node[0], ids, node[2], _COMBINATIONS[reduction])
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -229,7 +230,7 @@ CONVERTERS: dict[str, Converter] = {
     "Concat": lambda node: shaping.concat(node.tensors, node.attributes["axis"]),
     "ConstantOfShape": _constant_of_shape,
     "CumSum": lambda node: reducing.running_sum(
-        node[0], *node.numbers(1, "axis"), exclusive=bool(node.get("exclusive")), reverse=bool(node.get("reverse"))
+        node[0], node.numbers(1, "axis")[0], exclusive=bool(node.get("exclusive")), reverse=bool(node.get("reverse"))
     ),
     "DepthToSpace": _depth_to_space,
     "Div": lambda node: arithmetic.divide(node[0], node[1]),
