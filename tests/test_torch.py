@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 import tvm_rnn
-
-torch = pytest.importorskip("torch")
-nn = torch.nn
+from tvm_rnn.model.graph import Graph
 
 
 @pytest.fixture(autouse=True)
@@ -138,16 +138,22 @@ def test_weights_are_captured_and_time_stays_a_loop(compiled):
     gru, x = nn.GRU(3, 4), torch.randn(500, 1, 3)
     model, expected = tvm_rnn.from_torch(gru, x), gru(x)[0].detach().numpy()
     nn.init.zeros_(gru.weight_hh_l0)
-    assert len(model.trace({"input": (500, 1, 3)}).sites) == 1
+    model.trace(graph := Graph({"input": (500, 1, 3)}))
+    assert len(graph.main.nodes) < 5
     net = compiled(model, shapes={"input": (500, 1, 3)})
     for run in net.run, model.reference()[1]:
         np.testing.assert_allclose(run({"input": x.numpy()})["output_0"], expected, atol=1e-5)
 
 
-def test_every_unsupported_operator_is_listed():
-    source = module(lambda self, x, i: (x.gather(0, i), x.sort()[0], x + torch.rand(3)))
-    with pytest.raises(tvm_rnn.Error, match=r"gather \(node 'gather'\), sort \(node 'sort'\), rand"):
-        tvm_rnn.from_torch(source, (torch.randn(3), torch.zeros(3, dtype=torch.long)))
+def test_every_unsupported_operator_is_listed_once_as_it_was_written():
+    def forward(self, x):
+        return x.sort()[0], (-x).sort()[0], x + torch.rand(3), x[x > 0] * 2, x * x.sum().item(), self.pool(x[None])
+
+    with pytest.raises(tvm_rnn.Error) as caught:
+        tvm_rnn.from_torch(module(forward, pool=nn.AdaptiveMaxPool1d(1, return_indices=True)), torch.randn(3))
+    line = f"test_torch.py:{forward.__code__.co_firstlineno + 1}"
+    names = ", ".join(f"{name} ({line})" for name in ("sort", "rand", "indexing by a mask", "item"))
+    assert str(caught.value).endswith(f"operators: {names}, max pooling that returns indices (in 'pool', {line})")
 
 
 @pytest.mark.parametrize(
@@ -157,7 +163,7 @@ def test_every_unsupported_operator_is_listed():
         (nn.Linear(2, 2), np.zeros(2), "example_inputs: expected a tensor or a tuple"),
         (nn.Linear(2, 2), torch.zeros(3), "cannot call Linear with example_inputs"),
         (nn.Linear(2, 2).double(), torch.zeros(2).double(), "found torch.float64"),
-        (module(lambda self, x: nn.utils.rnn.pack_padded_sequence(x, [1])), torch.zeros(1, 1), "packed sequences"),
+        (module(lambda self, x: nn.utils.rnn.pack_padded_sequence(x, [1])), torch.zeros(1, 1), "PackedSequence's data"),
     ],
 )
 def test_bad_arguments(source, example, message):

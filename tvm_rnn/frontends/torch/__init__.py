@@ -3,7 +3,7 @@
 from typing import Any
 
 from tvm_rnn.errors import optional_module
-from tvm_rnn.model.graph import Model
+from tvm_rnn.model.source import Model
 
 
 def from_torch(module: Any, example_inputs: Any) -> Model:

@@ -1,86 +1,109 @@
-"""Turns a module into a graph of core operators, over named tensors whose sizes are free wherever they can be."""
+"""Turns a module into a graph of operators, over named tensors whose sizes are free wherever they can be."""
 
-import copy
 import inspect
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.frontends.torch import sizes, substitutes
-from tvm_rnn.frontends.torch.recurrent import CellCounter, WholeLayers
+from tvm_rnn.errors import mismatch
+from tvm_rnn.frontends.torch import operators, sizes, state
+from tvm_rnn.frontends.torch.substitutes import CellCounter, Substitutes
 
 _DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
-_KEPT_WHOLE = ("linear", "layer_norm", "matmul", "avg_pool1d")
 
 
 class FlatModule(torch.nn.Module):
-    """A copy of a module in evaluation mode that takes and returns plain tensors."""
+    """A module in evaluation mode as a function of plain tensors: its inputs, and then the states that it carries."""
 
-    def __init__(self, module: Any, example_inputs: Any) -> None:
+    def __init__(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         super().__init__()
-        if not isinstance(module, torch.nn.Module):
-            raise mismatch("module", "a torch.nn.Module", type(module).__name__)
-        if not isinstance(example_inputs, torch.Tensor | tuple | list):
-            raise mismatch("example_inputs", "a tensor or a tuple of arguments", type(example_inputs).__name__)
-        arguments = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
-        self.title = type(module).__name__
-        self.mode: AbstractContextManager[Any] = nullcontext()
-        try:
-            self.module = _snapshot(module)
-            named = inspect.signature(module.forward).bind(*arguments).arguments
-            self.examples = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in _tensors(named)}
-            self.leaves, self.structure = pytree.tree_flatten(arguments)
-            self._check_types()
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"), CellCounter() as counter:
-                result = self._call(*(tensor.clone() for tensor in self.examples.values()))
-        except Error:
-            raise
-        except Exception as error:
-            raise Error(f"cannot call {self.title} with example_inputs: {_first_line(error)}") from error
-        self.repeats_a_cell = counter.repeated
-        self.output_names = _output_names(result)
-        if not self.examples or not self.output_names:
-            raise mismatch(f"the inputs and results of {self.title}", "at least one tensor each", "none")
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with self.mode:
-            return tuple(tensor for _, tensor in _tensors({"output": self._call(*tensors)}))
-
-    def _call(self, *tensors: torch.Tensor) -> Any:
-        remaining = iter(tensors)
-        leaves = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        return self.module(*pytree.tree_unflatten(leaves, self.structure))
-
-    def _check_types(self) -> None:
-        for name, tensor in [*self.examples.items(), *self.module.named_parameters()]:
+        named = inspect.signature(module.forward).bind(*arguments).arguments
+        self.examples = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors(named)}
+        self.leaves, self.structure = pytree.tree_flatten(arguments)
+        for name, tensor in [*self.examples.items(), *module.named_parameters()]:
             if tensor.dtype not in _DTYPES:
                 raise mismatch(f"the dtype of {name!r}", "float32, int64, int32 or bool", tensor.dtype)
+        with CellCounter() as self.counter:
+            result = self._result(state.snapshot(module), list(self.examples.values()))
+        self.output_names = [str(name) for name, _ in tensors(result)] if isinstance(result, Mapping) else []
+        if not self.output_names:
+            count = len(list(tensors({"output": result})))
+            self.output_names = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+        if not self.examples or not self.output_names:
+            raise mismatch(f"the inputs and results of {type(module).__name__}", "at least one tensor each", "none")
+        self.memory = state.Memory(state.snapshot(module), self.call, list(self.examples.values()))
 
+    def _result(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Any:
+        copies = (tensor.clone() for tensor in inputs)  # since the module may write to them
+        leaves = [next(copies) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        return module(*pytree.tree_unflatten(leaves, self.structure))
 
-def export(module: FlatModule) -> ExportedProgram:
-    decompositions = torch.export.default_decompositions()
-    for name in _KEPT_WHOLE:
-        decompositions.pop(getattr(torch.ops.aten, name).default)
-    decompositions.update(substitutes.DECOMPOSITIONS)
-    try:
+    def call(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensor for _, tensor in tensors({"output": self._result(module, inputs)})]
+
+    def forward(self, inputs: list[torch.Tensor], states: dict[str, Any]) -> list[torch.Tensor]:
+        before = state.attributes(self.module)
+        state.assign(self.module, pytree.tree_map(torch.clone, states))
+        with self.mode:
+            results = self.call(self.module, inputs)
+        after = state.attributes(self.module)
+        state.assign(self.module, {name: before.get(name) for name in self.memory.changed})  # or export would object
+        return results + pytree.tree_leaves([after[name] for name in states])
+
+    def export(self) -> ExportedProgram:
+        decompositions = torch.export.default_decompositions()
+        for operator in filter(operators.find, list(decompositions)):
+            decompositions.pop(operator)
         # Without this setting, every size that is 1 in the example would be fixed, and the others could not be 1.
-        with shape_config.patch(backed_size_oblivious=True), warnings.catch_warnings(action="ignore"):
-            examples = list(module.examples.values())
-            program = _traced(module, examples).run_decompositions(decompositions)
-            if (larger := _enlarged(module, program, examples)) is not examples:
-                program = _traced(module, larger).run_decompositions(decompositions)
-            return program
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"torch.export cannot trace {module.title}: {_first_line(error)}") from error
+        with shape_config.patch(backed_size_oblivious=True), patch.object(math, "sqrt", _square_root):
+            examples = list(self.examples.values())
+            program = self._traced(examples).run_decompositions(decompositions)
+            if (larger := self._enlarged(program, examples)) is not examples:
+                program = self._traced(larger).run_decompositions(decompositions)
+        return program
+
+    def _traced(self, examples: list[torch.Tensor]) -> ExportedProgram:
+        self.module = state.snapshot(self.memory.module)
+        self.mode = Substitutes(self.module, cells=max(self.counter.calls.values(), default=0) < 2)
+        expected, states = self.call(state.snapshot(self.module), examples), self.memory.initial(examples)
+        states, free = pytree.tree_map(torch.clone, states), torch.export.ShapesCollection()
+        unset = [states[name] for name, start in self.memory.starts.items() if start is None]
+        for tensor in examples + pytree.tree_leaves(unset):
+            free[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
+        program = torch.export.export(self, (examples, states), dynamic_shapes=free, strict=False)
+        for name, tensor, node in zip(self.output_names, expected, program.graph.output_node().args[0], strict=False):
+            shape = list(map(sizes.in_example, node.meta["val"].shape))
+            depends_on_values = self.mode.padded or free_unbacked_symbols(node.meta["val"])  # refused elsewhere
+            if shape != list(tensor.shape) and not depends_on_values:
+                raise mismatch(f"the shape that torch.export gives {name!r}", list(tensor.shape), shape)
+        return program
+
+    def _enlarged(self, program: ExportedProgram, examples: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Export takes some sizes of 1 for broadcasts, and fixes them. This doubles those that the module lets grow."""
+        traced = [node.meta["val"] for node in input_nodes(program)]
+        for symbol in (symbol for symbol, by_torch in sizes.pinned(traced[0]).items() if by_torch):
+            trial = []
+            for example, tensor in zip(examples, traced, strict=False):
+                pairs = zip(example.shape, map(sizes.expression_of, tensor.shape), strict=True)
+                trial.append(example.expand([2 if n == 1 and name == symbol else n for n, name in pairs]).clone())
+            if any(new.shape != old.shape for new, old in zip(trial, examples, strict=True)):
+                with suppress(Exception):
+                    self.call(state.snapshot(self.memory.module), trial)
+                    examples = trial
+        return examples
+
+
+def _square_root(x: Any, original: Any = math.sqrt) -> Any:
+    """Python's own would fix a size."""
+    return torch.sym_float(x) ** 0.5 if isinstance(x, torch.SymInt | torch.SymFloat) else original(x)
 
 
 def input_nodes(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -88,54 +111,11 @@ def input_nodes(program: ExportedProgram) -> list[torch.fx.Node]:
     return [placeholders[name] for name in program.graph_signature.user_inputs]
 
 
-def _traced(module: FlatModule, examples: list[torch.Tensor]) -> ExportedProgram:
-    free = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in examples)
-    module.mode = WholeLayers(cells=not module.repeats_a_cell)
-    try:
-        return torch.export.export(module, tuple(examples), dynamic_shapes=(free,), strict=False)
-    finally:
-        module.mode = nullcontext()
-
-
-def _enlarged(module: FlatModule, program: ExportedProgram, examples: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Export takes some sizes of 1 for broadcasts, and fixes them. This doubles those that the module lets grow."""
-    traced = [node.meta["val"] for node in input_nodes(program)]
-    for symbol in (symbol for symbol, by_torch in sizes.pinned(traced[0]).items() if by_torch):
-        trial = []
-        for example, tensor in zip(examples, traced, strict=True):
-            pairs = zip(example.shape, map(sizes.expression_of, tensor.shape), strict=True)
-            trial.append(example.expand([2 if size == 1 and name == symbol else size for size, name in pairs]).clone())
-        if any(new.shape != old.shape for new, old in zip(trial, examples, strict=True)):
-            with suppress(Exception), torch.no_grad():
-                module(*trial)
-                examples = trial
-    return examples
-
-
-def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
-    attributes = [value for part in module.modules() for value in vars(part).values()]
-    computed = {  # such as what weight_norm leaves behind, which deepcopy refuses
-        id(value): value.detach().clone() for value in attributes if isinstance(value, torch.Tensor) and value.grad_fn
-    }
-    return copy.deepcopy(module, computed).cpu().eval()
-
-
-def _tensors(named: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors(named: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors within these values. One inside a tuple or dict has its position or key added to its name."""
     for name, value in named.items():
         if isinstance(value, torch.Tensor):
             yield name, value
         elif isinstance(value, Mapping | tuple | list):
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-            yield from _tensors({f"{name}_{key}": part for key, part in parts})
-
-
-def _output_names(result: Any) -> list[str]:
-    if isinstance(result, Mapping):
-        return [str(name) for name, _ in _tensors(result)]
-    count = len(list(_tensors({"output": result})))
-    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), repr(error))
+            yield from tensors({f"{name}_{key}": part for key, part in parts})

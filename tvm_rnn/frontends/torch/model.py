@@ -1,49 +1,252 @@
-"""A snapshot of a module, and its exported graph."""
+"""A snapshot of a module, and the walk through its exported graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from traceback import FrameSummary
+from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.node import map_aggregate, map_arg
 
 from tvm_rnn import limits
-from tvm_rnn.frontends.common import refuse_unsupported
-from tvm_rnn.frontends.torch import sizes
-from tvm_rnn.frontends.torch.export import FlatModule, export, input_nodes
-from tvm_rnn.frontends.torch.importer import Importer, dtype_name
-from tvm_rnn.frontends.torch.operators import unsupported
-from tvm_rnn.model.graph import Graph, Model, Shapes
+from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.frontends.torch import operators, sizes, state
+from tvm_rnn.frontends.torch.export import FlatModule, input_nodes, tensors
+from tvm_rnn.frontends.torch.substitutes import RECURRENT
+from tvm_rnn.model import control, shaping
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.sizes import text
+from tvm_rnn.model.source import Model, Runner
+from tvm_rnn.model.tensor import Tensor
+
+_TYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 class TorchModel(Model):
-    def __init__(self, module: object, example_inputs: object) -> None:
-        self.module = FlatModule(module, example_inputs)
-        self.program = export(self.module)
-        limits.check(f"the operators in {self.module.title}", len(self.program.graph.nodes), limits.NODES)
-        refuse_unsupported(self.module.title, unsupported(self.program))
-        self.inputs = dict(zip(self.module.examples, input_nodes(self.program), strict=True))
-        self.sizes = sizes.input_sizes(self.program, self.inputs)
+    def __init__(self, module: Any, example_inputs: Any) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise mismatch("module", "a torch.nn.Module", type(module).__name__)
+        if not isinstance(example_inputs, torch.Tensor | tuple | list):
+            raise mismatch("example_inputs", "a tensor or a tuple of arguments", type(example_inputs).__name__)
+        arguments = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
+        title = type(module).__name__
+        failure = f"cannot call {title} with example_inputs"
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                self.module = FlatModule(module, arguments)
+                failure = f"torch.export cannot trace {title}"
+                if self.module.memory.changed:
+                    self.module.memory.check()
+                self.program = self.module.export()
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"{failure}: {next(iter(str(error).strip().splitlines()), repr(error))}") from error
+        limits.check(f"the operators in {title}", len(self.program.graph.nodes), limits.NODES)
+        self.inputs = dict(zip(self.module.examples, input_nodes(self.program), strict=False))
+        self.known = _constants(self.program)
+        self._find_needed()
+        obstacles = {reason: node for node in reversed(self.nodes) if (reason := _obstacle(node, self.known))}
+        if obstacles:
+            listed = ", ".join(_title(node, reason) for reason, node in reversed(obstacles.items()))
+            raise Error(f"{title} has unsupported operators: {listed}")
+
+    def _find_needed(self) -> None:
+        """The nodes that the outputs need at run time, through any states that are read. Sizes need none."""
+        results, count = self.program.graph.output_node().args[0], len(self.module.output_names)
+        self.outputs = dict(zip(self.module.output_names, results, strict=False))
+        self.updates = dict(zip(input_nodes(self.program)[len(self.inputs) :], results[count:], strict=True))
+        self.needed: set[Node] = set()
+        pending = list(self.outputs.values())
+        while pending:
+            if (node := pending.pop()) not in self.needed and node not in self.known and not _is_size(node):
+                self.needed.add(node)
+                pending += [self.updates[node]] if node in self.updates else node.all_input_nodes
+        self.nodes = [node for node in self.program.graph.nodes if node in self.needed and node.op == "call_function"]
+
+    def _dims(self) -> dict[Any, int | str]:
+        """For each symbol in the inputs' shapes, its one value or else a name."""
+        roles: dict[Any, str] = {}
+        for node in self.program.graph.find_nodes(op="call_function", target=RECURRENT):
+            order = ("batch", "steps") if node.args[-1] else ("steps", "batch")
+            for size, role in zip(node.args[0].meta["val"].shape, order, strict=False):
+                if role not in roles.values() and sizes.expression_of(size).is_Symbol:
+                    roles.setdefault(sizes.expression_of(size), role)
+        found: dict[Any, int | str] = {}
+        for name, node in self.inputs.items():
+            fixed = sizes.pinned(node.meta["val"])
+            for axis, size in enumerate(node.meta["val"].shape):
+                symbol = sizes.expression_of(size)
+                is_fixed = symbol.is_Integer or symbol in fixed
+                found.setdefault(symbol, sizes.in_example(size) if is_fixed else roles.get(symbol, f"{name}_{axis}"))
+        return found
 
     def input_shapes(self) -> Mapping[str, Sequence[int | str]]:
-        return {name: sizes.declared(name, node.meta["val"], self.sizes) for name, node in self.inputs.items()}
+        dims = self._dims()
+        return {name: [dims[sizes.expression_of(n)] for n in x.meta["val"].shape] for name, x in self.inputs.items()}
 
-    def trace(self, shapes: Shapes) -> Graph:
-        graph = Graph(shapes)
+    def trace(self, graph: Graph) -> None:
         declared = graph.declare(self.input_shapes())
-        inputs = {
-            node: graph.input(name, declared[name], dtype_name(node.meta["val"].dtype))
-            for name, node in self.inputs.items()
-        }
-        symbols = {symbol: size if isinstance(size, int) else graph.dims[size] for symbol, size in self.sizes.items()}
-        with graph.body() as outputs:
-            importer = Importer(graph, symbols)
-            outputs.update(zip(self.module.output_names, importer.run(self.program, inputs), strict=True))
-        return graph
+        dims = {symbol: graph.dims.get(size, size) for symbol, size in self._dims().items()}  # type: ignore[arg-type]
+        walk = _Walk(graph, sizes.Symbols(graph, dims), self.known)
+        for name, node in self.inputs.items():
+            walk.values[node] = graph.input(name, declared[name], _dtype(node.meta["val"].dtype))
+        starts = tensors(self.module.memory.initial(list(self.module.examples.values())))
+        for (node, update), (name, start) in zip(self.updates.items(), starts, strict=True):
+            walk.resume(name, node, update, start, node in self.needed)
+        guards = sizes.guards(next(iter(self.inputs.values())).meta["val"])
+        for condition, frame in guards:
+            if place := sizes.place([frame]):  # PyTorch's own tests mostly choose among ways to the same result
+                walk.require(condition, f"the test of sizes at {place}")
+        for condition, place in self.module.mode.conditions:
+            walk.require(condition, f"squeeze ({place})" if place else "squeeze")
+        for name, node in self.inputs.items():
+            with graph.labelled(name, f"input {name!r}"):
+                shaping.conform(walk.values[node], walk.shape(node.meta["val"]))
+        for node in self.nodes:
+            walk.add(node)
+        for node in filter(self.needed.__contains__, self.updates):
+            control.commit(walk.values[node], walk.value(self.updates[node]))
+        graph.outputs.update((name, walk.value(node)) for name, node in self.outputs.items())
 
-    def reference(self) -> tuple[str, Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]]:
+    def reference(self) -> tuple[str, Runner]:
         def run(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            examples = self.module.examples
+            inputs = [torch.tensor(arrays[name], dtype=x.dtype) for name, x in self.module.examples.items()]
+            memory = self.module.memory
             with torch.no_grad():
-                results = self.module(*(torch.tensor(arrays[name], dtype=examples[name].dtype) for name in examples))
+                results = self.module.call(state.snapshot(memory.module) if memory.changed else memory.module, inputs)
             return {name: y.detach().numpy() for name, y in zip(self.module.output_names, results, strict=True)}
 
         return "PyTorch", run
+
+
+class _Walk:
+    def __init__(self, graph: Graph, symbols: sizes.Symbols, known: Mapping[Node, Any]) -> None:
+        self.graph, self.symbols, self.known = graph, symbols, known
+        self.values: dict[Node, Any] = {}
+        self.layers: list[str] = []
+
+    def shape(self, example: torch.Tensor) -> list[Any]:
+        return list(map(self.symbols.value, example.shape))
+
+    def value(self, node: Node) -> Any:
+        if node not in self.values:
+            known: Any = self.known[node] if node in self.known else self.symbols.value(node.meta["val"])
+            self.values[node] = self.graph.constant(known.numpy().copy()) if torch.is_tensor(known) else known
+        return self.values[node]
+
+    def require(self, condition: Any, title: str) -> None:
+        with self.graph.labelled(title):
+            holds = self.symbols.value(condition)
+            wanted = "the outcome" if isinstance(holds, int) else f"{text(holds)}, the outcome"
+            self.graph.require(holds, f"expected {wanted} that example_inputs gave, found the other")
+
+    def resume(self, name: str, node: Node, update: Node, start: torch.Tensor, is_read: bool) -> None:
+        """Zeros that stand for None have the sizes of what replaces them, where those follow from the inputs'."""
+        dims = self.symbols.dims
+        for size, later in zip(node.meta["val"].shape, update.meta["val"].shape, strict=True):
+            if (symbol := sizes.expression_of(size)).is_Symbol and symbol not in dims:
+                follows = is_read and sizes.expression_of(later).free_symbols <= set(dims)
+                dims[symbol] = self.symbols.value(later) if follows else sizes.in_example(size)
+        if is_read:
+            initial = self.graph.constant(start.detach().numpy().copy() if start.any() else 0, _dtype(start.dtype))
+            self.values[node] = control.resume(name, shaping.broadcast(initial, self.shape(node.meta["val"])))
+
+    def add(self, node: Node) -> None:
+        name = _submodule(node) or node.name
+        if node.target is RECURRENT:
+            self.layers.append(name)
+            name += f"_l{earlier}" if (earlier := self.layers.count(name) - 1) else ""
+        with self.graph.labelled(name, _title(node, _written(node))):
+            result = self.value(node.args[0])[node.args[1]] if node.target is operator.getitem else self._built(node)
+            if isinstance(result, Tensor):  # the sizes that later nodes take are export's formulas, so they must hold
+                shaping.conform(result, self.shape(node.meta["val"]), "a result")
+            self.values[node] = result
+
+    def _built(self, node: Node) -> Any:
+        table, function = operators.find(node.target)  # type: ignore[misc]
+        rest = node.target._schema.arguments[len(node.args) :]
+        given = [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
+        arguments = list(map_arg(given, self.value))
+        examples = node.meta["val"] if isinstance(node.meta["val"], Sequence) else [node.meta["val"]]
+        dtype = _dtype(examples[0].dtype)
+        if table is operators.GENERAL:
+            return function(operators.Result(self.graph, self.shape(examples[0]), dtype, len(examples)), *arguments)
+        if table is operators.COMPARISONS:
+            promoted = torch.result_type(*map_arg(given, _specimen))
+            dtype = "uint8" if promoted == torch.bool else _dtype(promoted)
+        if not isinstance(arguments[0], Tensor | list | str):
+            arguments[0] = self.graph.constant(arguments[0], dtype)
+        return function(*map_aggregate(arguments, lambda x: self.graph.cast(x, dtype) if isinstance(x, Tensor) else x))
+
+
+def _specimen(node: Node) -> Any:
+    """What stands for a value in type promotion."""
+    value = node.meta["val"]
+    return torch.empty([0] * value.ndim, dtype=value.dtype) if torch.is_tensor(value) else value.node.pytype()
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(value := node.meta.get("val"), int | sizes.SYMBOLIC) and not free_unbacked_symbols(value)
+
+
+def _constants(program: torch.export.ExportedProgram) -> dict[Node, Any]:
+    """The weights, and everything that follows from them alone."""
+    stored = {**program.state_dict, **program.constants}
+    weights = {spec.arg.name: stored[spec.target] for spec in program.graph_signature.input_specs if spec.target}
+    known: dict[Node, Any] = {}
+    for node in program.graph.nodes:
+        if node.name in weights:
+            known[node] = weights[node.name].detach()
+        elif node.op == "call_function" and all(source in known for source in node.all_input_nodes):
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if not is_random and getattr(node.target, "namespace", "") != "tvm_rnn":
+                known[node] = node.target(*map_arg(node.args, known.get), **map_arg(node.kwargs, known.get))
+    return known
+
+
+def _submodule(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1].partition(".")[2] if paths else ""
+
+
+def _written(node: Node) -> str:
+    """The function that the user called, of which this node may be only a part."""
+    called = node.meta["torch_fn"][1].rpartition(".")[2] if "torch_fn" in node.meta else ""
+    return (called if called not in ("", "default") else node.target.__name__.partition(".")[0]).strip("_")
+
+
+def _title(node: Node, what: str) -> str:
+    lines = re.findall(r'File "(.*)", line (\d+), in (.*)', node.meta.get("stack_trace") or "")
+    place = sizes.place(FrameSummary(file, int(number), name) for file, number, name in lines)
+    where = ", ".join(filter(None, [_submodule(node) and f"in {_submodule(node)!r}", place]))
+    return f"{what} ({where})" if where else what
+
+
+def _obstacle(node: Node, known: Mapping[Node, Any]) -> str | None:
+    name, result = node.target.__name__.partition(".")[0], node.meta.get("val")
+    if name == "getitem":
+        return "max pooling that returns indices" if node.args[1] and "max_pool" in node.args[0].name else None
+    if name == "packed":
+        return "using a PackedSequence's data or batch_sizes"
+    if not operators.find(node.target):  # arithmetic on sizes that depend on values is the fault of their source
+        return None if isinstance(result, sizes.SYMBOLIC) and name != "_local_scalar_dense" else _written(node)
+    if torch.is_tensor(result) and result.dtype not in _TYPES:
+        return f"{_written(node)} in {_dtype(result.dtype)}"
+    if name in ("index", "index_put") and any(ids and ids.meta["val"].dtype == torch.bool for ids in node.args[1]):
+        is_fill = name == "index_put" and sum(map(bool, node.args[1])) == 1 and not node.args[2].meta["val"].ndim
+        return None if is_fill else "indexing by a mask"
+    if name == "sort" and result[0].is_floating_point():  # integers are, for the lengths of packed sequences
+        return _written(node)
+    if node.target is RECURRENT and any(weight not in known for weight in node.args[2]):
+        return "a recurrent layer with weights that depend on the inputs"
+    return None

@@ -1,153 +1,312 @@
-"""Which of an exported graph's operators we compile, and which can be worked out beforehand."""
+"""How each of PyTorch's operators is built. A function takes the arguments of its schema, in their order.
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+A name without an overload stands for all of them. Export decomposes the operators that are not here.
+"""
 
-import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
-from torch.fx.node import map_arg
-from tvm import relax
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from tvm_rnn.frontends.torch.recurrent import OPERATOR
+import numpy as np
 
-# Those that keep their input's values, in export's shape and type for the result.
-RESHAPES = """
-    alias.default clone.default detach.default lift_fresh_copy.default squeeze.default squeeze.dim squeeze.dims
-    unsqueeze.default view.default _unsafe_view.default _to_copy.default
-""".split()  # noqa: SIM905
+from tvm_rnn.model import arithmetic, conventions, indexing, products, reducing, sequences, shaping, windows
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops import cells
+from tvm_rnn.ops.activations import Activation
+from tvm_rnn.ops.base import Dim
+from tvm_rnn.ops.linear import Linear
+from tvm_rnn.ops.recurrent import Recurrent
+from tvm_rnn.ops.windows import Window
 
-ARITHMETIC = {
-    f"{name}.{overload}": op
-    for name, op in {
-        "add": relax.op.add,
-        "sub": relax.op.subtract,
-        "mul": relax.op.multiply,
-        "div": relax.op.divide,
-        "eq": relax.op.equal,
-        "ne": relax.op.not_equal,
-        "lt": relax.op.less,
-        "le": relax.op.less_equal,
-        "gt": relax.op.greater,
-        "ge": relax.op.greater_equal,
-        "maximum": relax.op.maximum,
-        "minimum": relax.op.minimum,
-    }.items()
-    for overload in ("Tensor", "Scalar", "default")
+Table = dict[str, Callable[..., Any]]
+_GATES = {"rnn_tanh": "h", "rnn_relu": "h", "gru": "rzn", "lstm": "ifgo"}
+_PAD_MODES = {"replicate": "edge", "circular": "wrap"}
+_EPSILON = float(np.finfo(np.float32).eps)
+
+
+class Result(NamedTuple):
+    """What export says of an operator's first result, and how many there are."""
+
+    graph: Graph
+    shape: list[Dim]
+    dtype: str
+    parts: int
+
+
+def _each(names: str, function: Callable[..., Any]) -> Table:
+    return dict.fromkeys(names.split(), function)
+
+
+def _map(function: str, for_flags: str = "") -> Callable[..., Tensor]:
+    return lambda x, *rest: x.graph.map(for_flags if for_flags and x.dtype == "bool" else function, x, *rest)
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if isinstance(factor, int | float) and factor == 1 else x * factor
+
+
+def _axes(x: Tensor, dim: Any) -> list[int] | None:
+    return ([dim] if isinstance(dim, int) else dim or None) if x.ndim else None
+
+
+def _reduction(function: str) -> Callable[..., Tensor]:
+    return lambda x, dim=None, keep=False, *_: reducing.reduce(x, function, _axes(x, dim), keep)
+
+
+def _variance(x: Tensor, dim: Any, correction: float | None, keep: bool) -> Tensor:
+    return sequences.variance(x, _axes(x, dim), 1 if correction is None else correction, keep)
+
+
+def _position(largest: bool, r: Result, x: Tensor, dim: int | None, *_: Any) -> Tensor:
+    return shaping.reshape(indexing.arg_extreme(shaping.flatten(x) if dim is None else x, dim or 0, largest), r.shape)
+
+
+def _extreme(function: str, r: Result, x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
+    return reducing.reduce(x, function, [dim], keep), indexing.arg_extreme(x, dim, function == "maximum", keep)
+
+
+def _divide(a: Tensor, b: Any, rounding: str | None = None) -> Tensor:
+    quotient = arithmetic.divide(a, b, "floor_divide" if rounding == "floor" else "divide")
+    return arithmetic.trunc(quotient) if rounding == "trunc" and a.dtype == "float32" else quotient
+
+
+def _remainder(rounding: str, a: Tensor, b: Any) -> Tensor:
+    return a - _divide(a, b, rounding) * b
+
+
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return arithmetic.where(x * beta > threshold, x, _scaled(arithmetic.softplus(_scaled(x, beta)), 1 / beta))
+
+
+def _layer_norm(centred: bool, x: Tensor, shape: list[Dim], weight: Any, bias: Any, epsilon: float, *_: Any) -> Tensor:
+    shaping.conform(x, [*x.shape[: -len(shape)], *shape])
+    return reducing.affine(reducing.normalized(x, range(-len(shape), 0), epsilon, centred), weight, bias)
+
+
+def _windows(rank: int, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    """One number stands for every axis."""
+    columns = [given if isinstance(given, list) else [given] for given in (taps, stride or taps, dilation, padding)]
+    rows = zip(*(column * (rank // len(column)) for column in columns), strict=True)
+    return [Window(*row)._replace(after=row[-1]) for row in rows]
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, extra, groups = options
+    each = _windows(x.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    if transposed:
+        each = [w._replace(after=w.after - more) for w, more in zip(each, extra * len(each), strict=False)]
+    return windows.convolve_channels_first(x, weight, bias, each, groups, transposed)
+
+
+def _max_pool(rank: int, x: Tensor, taps: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Tensor:
+    return windows.max_pool(x, dict(enumerate(_windows(rank, taps, stride, padding, dilation), x.ndim - rank)), ceil)
+
+
+def _average_pool(rank: int, x: Tensor, taps: Any, stride: Any, padding: Any, ceil: bool, *options: Any) -> Tensor:
+    each = dict(enumerate(_windows(rank, taps, stride, padding, 1), x.ndim - rank))
+    count_padding, divisor, *_ = *options, None
+    return windows.sum_pool(x, each, ceil) / divisor if divisor else windows.average_pool(x, each, ceil, count_padding)
+
+
+def _adaptive_pool(function: str, x: Tensor, counts: list[Dim]) -> Tensor:
+    for axis, count in enumerate(counts, -len(counts)):
+        x = windows.adaptive_pool(x, axis, count, function)
+    return x
+
+
+def _interpolate(mode: str, r: Result, x: Tensor, _size: Any, *options: Any) -> Tensor:
+    *aligns_corners, scales = options
+    for axis, scale in reversed(list(enumerate(scales or [None] * (x.ndim - 2), 2))):
+        x = sequences.interpolate(x, axis, r.shape[axis], scale, "corners" if any(aligns_corners) else mode)
+    return x
+
+
+def _pad(x: Tensor, amounts: list[Dim], mode: str, value: Any) -> Tensor:
+    pairs = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * (x.ndim - len(amounts) // 2)]
+    return shaping.pad(x, pairs[::-1], _PAD_MODES.get(mode, mode), 0 if value is None else value)
+
+
+def _roll(x: Tensor, shifts: list[Dim], axes: list[int]) -> Tensor:
+    y = x if axes else shaping.flatten(x)
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        y = shaping.roll(y, axis, shift)
+    return shaping.reshape(y, x.shape)
+
+
+def _typed(r: Result, value: Any) -> Tensor:
+    return r.graph.cast(value, r.dtype) if isinstance(value, Tensor) else r.graph.constant(value, r.dtype)
+
+
+def _filled(r: Result, value: Any) -> Tensor:
+    return shaping.broadcast(_typed(r, value), r.shape)
+
+
+def _scatter(function: str | None, r: Result, x: Tensor, dim: int, ids: Tensor, source: Any) -> Tensor:
+    source = _typed(r, source)
+    for axis in range(source.ndim):
+        source = shaping.window(source, axis, 0, ids.shape[axis])
+    return indexing.scatter(x, indexing.element_ids(x, ids, dim, "index"), source, function)
+
+
+def _attention(r: Result, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    mask, _dropout, causal, scale, is_grouped = options
+    if is_grouped:
+        heads = arithmetic.divide(shaping.arange(r.graph, 0, query.shape[-3]) * key.shape[-3], query.shape[-3])
+        key, value = (indexing.gather(x, x.ndim - 3, [heads]) for x in (key, value))
+    return sequences.attention(query, key, value, mask, causal, scale)
+
+
+def _cell(kind: str, biased: bool, weights: Sequence[Any]) -> cells.Cell:
+    weight_ih, weight_hh, *rest = weights
+    bias_ih, bias_hh, *projection = rest if biased else (None, None, *rest)
+    product = conventions.in_our_order(_GATES[kind], weight_ih, bias_ih)
+    hidden = conventions.in_our_order(_GATES[kind], weight_hh, bias_hh)
+    if kind == "lstm":
+        return cells.LSTMCell(product, hidden, projection=Linear(rest[-1]) if projection else None)
+    if kind == "gru":
+        return cells.GRUCell(product, hidden)
+    return cells.RNNCell(product, hidden, activation=Activation(kind.removeprefix("rnn_")))
+
+
+def _recurrent(r: Result, x: Tensor, states: list[Tensor], weights: list[Tensor], *options: Any) -> list[Tensor]:
+    lengths, kind, biased, batch_first = options
+    directions, axes = states[0].shape[0], "bt" if batch_first else "tb"
+    arrays, count = [weight.array for weight in weights], len(weights) // directions
+    each = tuple(_cell(kind, biased, arrays[start : start + count]) for start in range(0, len(arrays), count))
+    layer = Recurrent(each, (False, True)[:directions], axes, f"{axes}d")
+    (y,), finals = products.recurrent(x, layer, states, lengths=lengths)
+    return [products.side_by_side(y), *finals]
+
+
+# Their operands are promoted to one type first.
+COMPARISONS: Table = {
+    "eq": arithmetic.equal,
+    "ne": lambda a, b: ~arithmetic.equal(a, b),
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
 }
 
-# The importer's method for each operator that Relax lacks, leaves unchecked, or takes only with fixed sizes.
-OWN = {
-    "getitem": "_item_of",
-    "amax.default": "_extreme",
-    "amin.default": "_extreme",
-    "cat.default": "_joined",
-    "embedding.default": "_lookup",
-    "expand.default": "_expanded",
-    "full.default": "_filled",
-    "full_like.default": "_filled",
-    "index.Tensor": "_indexed",
-    "index_select.default": "_taken",
-    "layer_norm.default": "_normalised",
-    "linear.default": "_product",
-    "recurrent.default": "_recurrent",
-    "select.int": "_selected",
-    "slice.Tensor": "_sliced",
-    "split_with_sizes.default": "_pieces",
-    "where.self": "_choice",
+# Their tensors are converted to the result's type first.
+UNIFORM: Table = {
+    **{name: _map(name) for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc")},
+    **{name: _map(name) for name in ("sin", "cos", "atan", "atan2")},
+    **{name: getattr(arithmetic, name) for name in ("rsqrt", "sign", "relu", "leaky_relu", "elu", "mish")},
+    **{f"{kind}_{name}": _map(name) for kind in ("logical", "bitwise") for name in ("and", "or", "xor", "not")},
+    "floor": arithmetic.floor,
+    "ceil": arithmetic.ceil,
+    "trunc": arithmetic.trunc,
+    "round.default": _map("round"),
+    "mul": _map("multiply", "and"),
+    "maximum": _map("maximum", "or"),
+    "minimum": _map("minimum", "and"),
+    "neg": operator.neg,
+    "reciprocal": lambda x: 1 / x,
+    "pow": arithmetic.power,
+    "div": _divide,
+    "remainder": partial(_remainder, "floor"),
+    "fmod": partial(_remainder, "trunc"),
+    "clamp": arithmetic.clip,
+    "hardtanh": arithmetic.clip,
+    "silu": arithmetic.swish,
+    "softplus": _softplus,
+    "add": lambda a, b, alpha=1: _map("add", "or")(a, _scaled(b, alpha)),
+    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "log2": lambda x: arithmetic.log(x) / math.log(2),
+    "log10": lambda x: arithmetic.log(x) / math.log(10),
+    "log_sigmoid": lambda x: -arithmetic.softplus(-x),
+    "celu": lambda x, alpha: arithmetic.elu(x, alpha, 1, 1 / alpha),
+    "gelu": lambda x, approximation: arithmetic.gelu(x, approximation == "tanh"),
+    **_each("sum.dim_IntList", _reduction("add")),
+    **_each("prod.default prod.dim_int", _reduction("multiply")),
+    **_each("amax max.default any", _reduction("maximum")),
+    **_each("amin min.default all", _reduction("minimum")),
+    "mean": lambda x, dim=None, keep=False, *_: reducing.mean(x, _axes(x, dim), keep),
+    "var.correction": _variance,
+    "linalg_vector_norm": lambda x, order, dim, keep, _: sequences.norm(x, order, _axes(x, dim), keep),
+    "logsumexp": lambda x, dim, keep: reducing.log_sum_exp(x, _axes(x, dim), keep),
+    "cumsum": lambda x, dim, _: reducing.running_sum(x, dim),
+    "_softmax": lambda x, dim, _: reducing.softmax(x, [dim]),
+    "_log_softmax": lambda x, dim, _: reducing.log_softmax(x, [dim]),
+    "layer_norm": partial(_layer_norm, True),
+    "rms_norm": lambda x, shape, weight, eps: _layer_norm(
+        False, x, shape, weight, None, _EPSILON if eps is None else eps
+    ),
+    "group_norm": lambda x, n, weight, bias, eps, _: reducing.affine(
+        reducing.group_normalized(x, n, eps), weight, bias, 1
+    ),
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, _, eps: [
+        reducing.batch_normalized(x, 1, weight, bias, mean, variance, eps)
+    ],
+    "_native_batch_norm_legit.no_stats": lambda x, weight, bias, *rest: [
+        reducing.affine(reducing.normalized(x, [0, *range(2, x.ndim)], rest[-1]), weight, bias, 1)
+    ],
+    **_each("matmul mm bmm", products.matmul),
+    "addmm": lambda c, a, b, beta, alpha: _scaled(products.matmul(a, b), alpha) + (_scaled(c, beta) if beta else 0),
+    "einsum": lambda equation, operands, _: products.einsum(equation, operands),
+    "linear": products.dense,
+    "convolution": _convolution,
+    "pad": _pad,
+    "roll": _roll,
+    "unfold": sequences.frames,
+    **{f"avg_pool{n}d": partial(_average_pool, n) for n in (1, 2, 3)},
+    **{f"max_pool{n}d_with_indices": lambda *given, n=n: [_max_pool(n, *given)] for n in (2, 3)},
+    **_each("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d", partial(_adaptive_pool, "mean")),
+    **_each("adaptive_max_pool1d adaptive_max_pool2d", lambda *given: [_adaptive_pool("maximum", *given)]),
+    "permute": shaping.transpose,
+    "flip": shaping.flip,
+    "repeat": shaping.tile,
+    "cat": shaping.concat,
+    "slice.Tensor": shaping.slice_along,
+    "select.int": shaping.select,
+    "slice_scatter": sequences.assign_slice,
+    "select_scatter": sequences.assign_at,
+    "constant_pad_nd": lambda x, amounts, value: _pad(x, amounts, "constant", value),
+    "split_with_sizes": lambda x, lengths, dim: shaping.split(x, dim, lengths),
+    "triu": lambda x, diagonal: indexing.triangle(x, diagonal, upper=True),
+    "tril": lambda x, diagonal: indexing.triangle(x, diagonal, upper=False),
 }
 
-_FROM_RELAX = """
-    abs.default atan.default ceil.default clamp.default cos.default erf.default exp.default floor.default
-    gelu.default hardtanh.default leaky_relu.default log.default log10.default log1p.default log2.default neg.default
-    pow.Tensor_Scalar pow.Tensor_Tensor reciprocal.default relu.default round.default rsqrt.default sigmoid.default
-    sign.default sin.default sqrt.default tanh.default logical_not.default logical_and.default logical_or.default
-    bitwise_not.default bitwise_and.Tensor bitwise_or.Tensor _softmax.default _log_softmax.default
-    addmm.default bmm.default matmul.default mm.default convolution.default constant_pad_nd.default
-    _native_batch_norm_legit_no_training.default
-    avg_pool1d.default avg_pool2d.default max_pool2d_with_indices.default
-    argmax.default argmin.default mean.default mean.dim sum.dim_IntList
-    arange.start_step flip.default permute.default repeat.default
-""".split()  # noqa: SIM905
-
-_SUPPORTED = {*RESHAPES, *ARITHMETIC, *OWN, *_FROM_RELAX}
-_MOVES = (*RESHAPES, "slice.Tensor", "select.int", "expand.default", "permute.default", "repeat.default")
-_TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
-
-
-def operator_name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
-def label(node: Node) -> str:
-    """The path of the submodule that a node comes from, or else its own name."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return (paths[-1].partition(".")[2] if paths else "") or node.name
-
-
-def constants(program: ExportedProgram) -> dict[Node, Any]:
-    """The weights, and everything that follows from them alone."""
-    stored = {**program.state_dict, **program.constants}
-    specs = [spec for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
-    weights, known = {spec.arg.name: stored[spec.target].detach() for spec in specs}, {}
-    for node in program.graph.nodes:
-        if node.name in weights:
-            known[node] = weights[node.name]
-        elif node.op == "call_function" and all(source in known for source in node.all_input_nodes):
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if not is_random and node.target is not OPERATOR:
-                known[node] = node.target(*map_arg(node.args, known.get), **map_arg(node.kwargs, known.get))
-    return known
+# These take a `Result` before their arguments.
+GENERAL: Table = {
+    **_each("alias clone detach lift_fresh_copy _to_copy", lambda r, x, *_: _typed(r, x)),
+    **_each("view.default _unsafe_view squeeze unsqueeze", lambda r, x, *_: shaping.reshape(x, r.shape)),
+    **_each("full full_like fill copy", lambda r, _, value, *rest: _filled(r, value)),
+    **_each("expand scalar_tensor", lambda r, value, *_: _filled(r, value)),
+    **_each("empty empty_like", lambda r, *_: _filled(r, 0)),
+    "arange.start_step": lambda r, start, _, step, *rest: (
+        _typed(r, shaping.arange(r.graph, 0, *r.shape)) * step + start
+    ),
+    "where.self": lambda r, condition, yes, no: arithmetic.where(condition, _typed(r, yes), _typed(r, no)),
+    "isnan": lambda r, x: arithmetic.is_nan(x),
+    "split.Tensor": lambda r, x, length, dim: sequences.pieces(x, dim, length, r.parts),
+    "embedding": lambda r, table, ids, *_: indexing.take(table, ids, 0, "index"),
+    "index_select": lambda r, x, dim, ids: indexing.take(x, shaping.flatten(ids), dim, "index"),
+    "index.Tensor": lambda r, x, ids: sequences.index(x, ids),
+    "index_put": lambda r, x, ids, values, adds: sequences.assign(x, ids, _typed(r, values), "add" if adds else None),
+    "gather": lambda r, x, dim, ids, _: indexing.gather(x, 0, indexing.element_ids(x, ids, dim, "index")),
+    "scatter.src": partial(_scatter, None),
+    "scatter.value": partial(_scatter, None),
+    "scatter_add": partial(_scatter, "add"),
+    "scaled_dot_product_attention": _attention,
+    "argmax": partial(_position, True),
+    "argmin": partial(_position, False),
+    "max.dim": partial(_extreme, "maximum"),
+    "min.dim": partial(_extreme, "minimum"),
+    "topk": lambda r, x, count, dim, largest, _: indexing.top_k(x, dim, count, largest),
+    "sort.default": lambda r, x, dim, descending: indexing.top_k(x, dim, x.shape[dim], descending),
+    **{f"upsample_nearest{n}d.vec": partial(_interpolate, "nearest") for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d.vec": partial(_interpolate, "nearest-exact") for n in (1, 2, 3)},
+    **_each("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec", partial(_interpolate, "linear")),
+    "lengths": lambda r, x, limit, name: indexing.checked(x, "length", limit, name),
+    "recurrent": _recurrent,
+}
 
 
-def computed(program: ExportedProgram, known: Mapping[Node, Any]) -> list[Node]:
-    """The operators that the outputs need at run time, then the output node. Sizes need none."""
-    needed = {program.graph.output_node()}
-    for node in reversed(program.graph.nodes):
-        if node in needed:
-            sources = [source for source in node.all_input_nodes if source not in known]
-            needed.update(source for source in sources if not _is_size(source))
-    return [node for node in program.graph.nodes if node in needed and node.op in ("call_function", "output")]
-
-
-def _is_size(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), int | torch.SymInt)
-
-
-def is_zero(node: Node, known: Mapping[Node, Any]) -> bool:
-    if node in known:
-        return not known[node].any()
-    if operator_name(node) in _MOVES:
-        return is_zero(node.args[0], known)
-    return operator_name(node) in ("full.default", "full_like.default") and node.args[1] == 0
-
-
-def unsupported(program: ExportedProgram) -> Iterator[tuple[str, str]]:
-    known = constants(program)
-    for spec in program.graph_signature.output_specs:
-        if spec.kind != OutputKind.USER_OUTPUT:
-            yield "in-place update of a buffer or input", str(spec.target)
-    for node in computed(program, known)[:-1]:
-        if reason := _obstacle(node, known):
-            yield reason, label(node)
-
-
-def _obstacle(node: Node, known: Mapping[Node, Any]) -> str | None:
-    name = operator_name(node)
-    title, result = name.removesuffix(".default"), node.meta.get("val")
-    if name not in _SUPPORTED:
-        return title
-    if isinstance(result, torch.Tensor) and result.dtype not in _TYPES:
-        return f"{title} in {result.dtype}"
-    if name == "max_pool2d_with_indices.default" and any(user.args[1] and user.users for user in node.users):
-        return "max pooling that returns indices"
-    if name == "avg_pool2d.default" and any(node.args[6:]):
-        return f"{title} with divisor_override"
-    if name == "index.Tensor":
-        *whole_axes, index = node.args[1]
-        if any(whole_axes) or index is None or index.meta["val"].dtype == torch.bool:
-            return "index by a mask or by several tensors"
-    if node.target is OPERATOR and any(weight not in known for weight in node.args[2]):
-        return "recurrent layer with weights that depend on the inputs"
+def find(target: Any) -> tuple[Table, Callable[..., Any]] | None:
+    if getattr(target, "namespace", None) in ("aten", "tvm_rnn"):
+        for table in COMPARISONS, UNIFORM, GENERAL:
+            if function := table.get(target.__name__) or table.get(target.__name__.partition(".")[0]):
+                return table, function
     return None

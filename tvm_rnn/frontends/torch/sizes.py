@@ -2,112 +2,142 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
-from tvm import tirx
 
-from tvm_rnn.errors import mismatch
-from tvm_rnn.frontends.torch.recurrent import OPERATOR
-from tvm_rnn.model.graph import Dim, UnknownShapeError, simplified, wide
+from tvm_rnn.model import arithmetic, sizes
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.refusals import FreeSizeError
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.base import Dim, wide
 
-Symbols = Mapping[Any, Dim]
+SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_FINEST_EXACT_FRACTION = 1 << 16
 
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Min": tirx.min,
-    "Max": tirx.max,
+_ON_BOTH: dict[str, Callable[..., Any]] = {"Add": operator.add, "Mul": operator.mul}
+_ON_SIZES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "Min": lambda a, b: sizes.choose(a < b, a, b),
+    "Max": lambda a, b: sizes.choose(a < b, b, a),
+    "And": lambda a, b: sizes.choose(a, b, a),
+    "Or": lambda a, b: sizes.choose(a, a, b),
+    "==": sizes.is_equal,
+    "!=": lambda a, b: sizes.is_equal(sizes.choose(sizes.is_equal(a, b), 1, 0), 0),
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    **_ON_BOTH,
 }
-# By how much the difference of a comparison's two sides breaks it.
-_EXCESS: dict[str, Callable[[Any], Any]] = {
-    "<": lambda d: d + 1,
-    "<=": lambda d: d,
-    ">": lambda d: 1 - d,
-    ">=": lambda d: -d,
-    "==": lambda d: tirx.max(d, -d),
-    "!=": lambda d: 1 - tirx.max(d, -d),
+_ON_FRACTIONS: dict[str, Callable[..., Any]] = {
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "ToFloat": lambda x: x,
+    **_ON_BOTH,
 }
-_TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_ON_REALS: dict[str, Callable[..., Any]] = {
+    "Pow": arithmetic.power,
+    "FloatPow": arithmetic.power,
+    "OpaqueUnaryFn_sqrt": arithmetic.sqrt,
+    "Min": lambda a, b: arithmetic.clip(a, None, b),
+    "Max": arithmetic.clip,
+    **_ON_FRACTIONS,
+}
 
 
 def expression_of(size: Any) -> Any:
-    """An int, or a SymPy expression."""
-    expression = size.node.expr if isinstance(size, torch.SymInt) else size
-    return int(expression) if getattr(expression, "is_Integer", False) else expression
+    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 
 
-def dim(size: Any, symbols: Symbols) -> Dim:
-    expression = expression_of(size)
-    if isinstance(expression, int):
+def in_example(size: Any) -> int:
+    return int(optimization_hint(size))
+
+
+class Symbols:
+    """Translates SymPy's expressions, given what each symbol stands for."""
+
+    def __init__(self, graph: Graph, dims: Mapping[Any, Dim]) -> None:
+        self.graph, self.dims = graph, dict(dims)
+
+    def value(self, number: Any) -> Dim | Tensor:
+        """A size or a condition on sizes. A float is a tensor."""
+        fixed = {symbol: sympy.Integer(size) for symbol, size in self.dims.items() if isinstance(size, int)}
+        expression = expression_of(number).xreplace(fixed)
+        return self._real(expression) if isinstance(number, torch.SymFloat) else self._size(expression)
+
+    def _size(self, expression: Any) -> Dim:
+        kind = getattr(expression, "rel_op", type(expression).__name__)
+        if expression.is_Atom:
+            return (
+                self.dims[expression]
+                if expression.is_Symbol
+                else int(expression if expression.is_number else bool(expression))
+            )
+        if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
+            above, below = map(self._size, sympy.fraction(sympy.together(_fraction(expression.args[0]))))
+            rounded = (above + below - 1) // below if kind == "CeilToInt" else above // below
+            return sizes.choose(above < 0, -(-above // below), rounded) if kind == "TruncToInt" else rounded
+        if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
+            return sizes.product([self._size(expression.args[0])] * int(expression.args[1]))
+        if kind not in _ON_SIZES or not all(
+            part.is_integer or part.is_Boolean or part.is_Relational for part in expression.args
+        ):
+            raise FreeSizeError("it computes a size from a free dimension in a way that cannot be followed")
+        return sizes.simplified(reduce(_ON_SIZES[kind], (wide(self._size(part)) for part in expression.args)))
+
+    def _real(self, expression: Any) -> Tensor:
+        if expression.is_number or (kind := type(expression).__name__) not in _ON_REALS:
+            return self.graph.constant(float(expression) if expression.is_number else self._size(expression), "float32")
+        parts = list(map(self._real, expression.args))
+        return reduce(_ON_REALS[kind], parts) if len(parts) > 1 else _ON_REALS[kind](*parts)
+
+
+def _fraction(expression: Any) -> Any:
+    """In exact arithmetic, where that rounds as floats do."""
+    if expression.is_Float and sympy.Rational(expression).q <= _FINEST_EXACT_FRACTION:
+        return sympy.Rational(expression)
+    if expression.is_integer:
         return expression
-    if expression in symbols:
-        return symbols[expression]
-    kind, parts = type(expression).__name__, [dim(part, symbols) for part in expression.args]
-    if kind == "Pow" and isinstance(parts[1], int) and parts[1] > 0:
-        kind, parts = "Mul", [parts[0]] * parts[1]
-    if kind not in _ARITHMETIC:
-        raise UnknownShapeError
-    return simplified(reduce(_ARITHMETIC[kind], map(wide, parts)))
+    if (kind := type(expression).__name__) not in _ON_FRACTIONS:
+        raise FreeSizeError("it scales a free dimension by a number that is no simple fraction")
+    parts = list(map(_fraction, expression.args))
+    return reduce(_ON_FRACTIONS[kind], parts)
 
 
-def _file(guard: Any) -> str:
-    return getattr(guard.sloc.framework_loc, "filename", _TORCH)
+def place(frames: Iterable[FrameSummary]) -> str:
+    """The innermost line of the user's own code, if the module has any."""
+    found = ""
+    for frame in frames:
+        if frame.filename.startswith(_OURS) and frame.name == "forward":
+            found = ""
+        elif not frame.filename.startswith((_TORCH, _OURS)):
+            found = f"{Path(frame.filename).name}:{frame.lineno}"
+    return found
+
+
+def guards(example: torch.Tensor) -> Iterator[tuple[Any, FrameSummary]]:
+    """Every test of sizes that was made during export, as it came out."""
+    environment = example.fake_mode.shape_env
+    for guard in environment.guards:
+        frame = guard.sloc.framework_loc
+        yield environment.replace(guard.expr), frame if isinstance(frame, FrameSummary) else FrameSummary(_TORCH, 0, "")
 
 
 def pinned(example: torch.Tensor) -> dict[Any, bool]:
     """The symbols that export found to have one value, and whether PyTorch's own code alone says so."""
-    environment = example.fake_mode.shape_env
     found: dict[Any, bool] = {}
-    for guard in environment.guards:
-        condition = environment.replace(guard.expr)
+    for condition, frame in guards(example):
         if condition.is_Equality and len(condition.free_symbols) == 1:
             (symbol,) = condition.free_symbols
-            if any(side.is_Integer and side > 0 for side in condition.args):
-                found[symbol] = found.get(symbol, True) and _file(guard).startswith(_TORCH)
+            if any(side.is_number and side > 0 for side in condition.args):
+                found[symbol] = found.get(symbol, True) and frame.filename.startswith(_TORCH)
     return found
-
-
-def input_sizes(program: torch.export.ExportedProgram, inputs: Mapping[str, torch.fx.Node]) -> dict[Any, int | str]:
-    """For each symbol in the inputs' shapes, its one value or else a name."""
-    roles: dict[Any, str] = {}
-    for node in program.graph.find_nodes(op="call_function", target=OPERATOR):
-        order = ("batch", "steps") if node.args[-1] else ("steps", "batch")
-        for size, role in zip(node.args[0].meta["val"].shape, order, strict=False):
-            if role not in roles.values() and getattr(expression_of(size), "is_Symbol", False):
-                roles.setdefault(expression_of(size), role)
-    found: dict[Any, int | str] = {}
-    for name, node in inputs.items():
-        fixed = pinned(node.meta["val"])
-        for axis, size in enumerate(node.meta["val"].shape):
-            if getattr(symbol := expression_of(size), "is_Symbol", False):
-                free = roles.get(symbol, f"{name}_{axis}")
-                found.setdefault(symbol, optimization_hint(size) if symbol in fixed else free)
-    return found
-
-
-def declared(name: str, tensor: torch.Tensor, names: Mapping[Any, int | str]) -> list[int | str]:
-    """A size that is a formula of others has a name of its own, and is compared with that formula on every call."""
-    shape = map(expression_of, tensor.shape)
-    return [size if isinstance(size, int) else names.get(size, f"{name}_{axis}") for axis, size in enumerate(shape)]
-
-
-def assumptions(example: torch.Tensor, symbols: Symbols) -> Iterator[Dim]:
-    """A number that must be zero for each comparison of sizes that the module's own code made, such as in an `if`."""
-    for guard in example.fake_mode.shape_env.guards:
-        condition = example.fake_mode.shape_env.replace(guard.expr)
-        if _file(guard).startswith((_TORCH, _OURS)) or not condition.free_symbols:
-            continue
-        if not condition.is_Relational:
-            raise mismatch(f"the test of sizes at {guard.sloc}", "one comparison", condition)
-        difference = wide(dim(condition.lhs - condition.rhs, symbols))
-        excess = simplified(tirx.max(_EXCESS[condition.rel_op](difference), wide(0)))
-        if isinstance(excess, int) and excess:
-            raise mismatch(f"the test of sizes at {guard.sloc}", "the outcome that example_inputs gave", "the other")
-        yield excess

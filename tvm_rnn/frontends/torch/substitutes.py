@@ -1,72 +1,179 @@
-"""Operators that Relax lacks or takes only with fixed sizes, in terms of others."""
+"""Stand-ins for the functions that export would unroll, cannot trace, or would give a wrong shape."""
 
-import math
+import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-aten = torch.ops.aten
-Axes = Sequence[int] | None
+from tvm_rnn.errors import Error
+from tvm_rnn.frontends.torch import sizes
 
-
-def _variance(x: torch.Tensor, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
-    axes = list(dim or range(x.ndim))
-    deviation, count = x - x.mean(axes, keepdim=True), math.prod(x.shape[axis] for axis in axes)
-    divisor = x.new_full((), count) - (1 if correction is None else correction)
-    return (deviation * deviation).sum(axes, keepdim) / divisor.clamp(min=0)
-
-
-def _norm(x: torch.Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if ord not in (1, 2) or dtype:
-        return NotImplemented
-    return x.abs().sum(dim, keepdim) if ord == 1 else (x * x).sum(dim, keepdim).sqrt()
+_KINDS = ("rnn_tanh", "rnn_relu", "gru", "lstm")
+_LAYERS = {getattr(torch, kind): kind for kind in _KINDS}
+_CELLS = {getattr(torch, f"{kind}_cell"): kind for kind in _KINDS}
+_TRIMMED = "the steps beyond the longest length, since pad_packed_sequence has no total_length"
 
 
-def _global_average(x: torch.Tensor, size: Sequence[int]) -> Any:
-    return x.mean(list(range(-len(size), 0)), keepdim=True) if set(size) == {1} else NotImplemented
+def _define(name: str, schema: str, shapes: Callable[..., Any]) -> Any:
+    torch.library.define(f"tvm_rnn::{name}", schema)
+    torch.library.register_fake(f"tvm_rnn::{name}", shapes)
+    return getattr(torch.ops.tvm_rnn, name).default
 
 
-def _group_norm(
-    x: torch.Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
-) -> torch.Tensor:
-    grouped, per_channel = x.reshape(x.shape[0], groups, -1), [-1, *[1] * (x.ndim - 2)]
-    deviation = grouped - grouped.mean(-1, keepdim=True)
-    y = (deviation * ((deviation * deviation).mean(-1, keepdim=True) + eps).rsqrt()).reshape(x.shape)
-    y = y if weight is None else y * weight.reshape(per_channel)
-    return y if bias is None else y + bias.reshape(per_channel)
+def _layer_shapes(x: Tensor, states: list[Tensor], *_: Any) -> list[Tensor]:
+    directions, _batch, width = states[0].shape
+    return [x.new_empty(*x.shape[:2], directions * width), *(x.new_empty(state.shape) for state in states)]
 
 
-def _expm1(x: torch.Tensor) -> torch.Tensor:
-    """exp(x) - 1 would cancel near zero."""
-    return (x / 2).tanh() * (x.exp() + 1)
+_ARGUMENTS = "Tensor x, Tensor[] states, Tensor[] weights, Tensor? lengths, str kind, bool biased, bool batch_first"
+RECURRENT = _define("recurrent", f"({_ARGUMENTS}) -> Tensor[]", _layer_shapes)
+_LENGTHS = _define("lengths", "(Tensor x, SymInt limit, str name) -> Tensor", lambda x, *_: torch.empty_like(x))
+_PACKED = _define("packed", "(Tensor x, SymInt[] shape) -> Tensor", lambda x, shape: x.new_empty(shape))
 
 
-def _elu(x: torch.Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> torch.Tensor:
-    """Relax ignores both scales, which SELU uses."""
-    return scale * torch.where(x > 0, x, alpha * ((x * input_scale).exp() - 1))
+class CellCounter(TorchFunctionMode):
+    """Notices a cell that is stepped by a Python loop. Such steps are not layers with a state each."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[int] = Counter()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CELLS:
+            self.calls[id(args[3])] += 1
+        return func(*args, **(kwargs or {}))
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.adaptive_avg_pool1d.default: _global_average,
-    aten.adaptive_avg_pool2d.default: _global_average,
-    aten.elu.default: _elu,
-    aten.expm1.default: _expm1,
-    aten.group_norm.default: _group_norm,
-    aten.linalg_vector_norm.default: _norm,
-    aten.max.default: lambda x: x.amax(),
-    aten.min.default: lambda x: x.amin(),
-    aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
-    aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)),
-    aten.var.correction: _variance,
-}
+class Substitutes(TorchFunctionMode):
+    """A packed sequence stays padded and unsorted. Its fields are only tokens, and any other use of them is refused."""
+
+    def __init__(self, module: torch.nn.Module, cells: bool) -> None:
+        self.cells = cells
+        self.conditions: list[tuple[Any, str]] = []  # on sizes, each with its source line
+        self.padded: dict[Tensor, tuple[Tensor, Tensor]] = {}  # by token: [steps, batch, ...], and the lengths
+        self.unmoved: set[Tensor] = set()  # permutations that change nothing
+        for part in module.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                part.check_forward_args = lambda *_: None  # it would fix the batch of a packed sequence
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func in _LAYERS and isinstance(args[3], bool):
+            return _stack(_LAYERS[func], None, *args, **kwargs)
+        if func in _LAYERS:
+            x, lengths = self._unpacked(args[0])
+            y, *finals = _stack(_LAYERS[func], lengths, x, *args[2:], False)
+            return self._token(y, lengths, [1, y.shape[-1]]), *finals
+        if func in _CELLS and self.cells:
+            return _step(_CELLS[func], *args, **kwargs)
+        if name in ("squeeze", "_pack_padded_sequence", "_pad_packed_sequence"):
+            return getattr(self, f"_{name.lstrip('_')}")(*args, **kwargs)
+        if func is functional.max_pool1d:
+            return _max_pool1d(*args, **kwargs)
+        if name == "take_along_dim":
+            return _take_along_dim(*args, **kwargs)
+        if func == Tensor.data.__set__:  # export would lose the update
+            return args[0].copy_(args[1])
+        if name == "__getitem__" and args[0] in self.padded and args[0].ndim == 1:  # batch_sizes[0]
+            return self.padded[args[0]][0].shape[1]
+        if func is torch.sort and any(frame.name == "pack_padded_sequence" for frame in traceback.extract_stack()):
+            self.unmoved.add(order := torch.arange(args[0].shape[0]))
+            return args[0], order
+        if name in ("to", "scatter_", "index_select") and self.unmoved & set(filter(torch.is_tensor, args)):
+            if name != "index_select":
+                self.unmoved.add(func(*args, **kwargs) if name == "scatter_" else args[0])
+            return args[0]
+        return func(*args, **kwargs)
+
+    def _squeeze(self, input: Tensor, dim: Any = None, axis: Any = None) -> Tensor:
+        """Every call must lose the axes that the example loses, and no others, or the rank would vary."""
+        shape, chosen = input.shape, dim if axis is None else axis
+        for position in reversed(range(input.ndim)):
+            if chosen is None or position in np.atleast_1d(chosen) % len(shape):
+                is_lost = sizes.in_example(size := shape[position]) == 1
+                self.conditions.append((size == 1 if is_lost else size != 1, sizes.place(traceback.extract_stack())))
+                if is_lost:
+                    torch._check(size == 1)
+                    input = input.select(position, 0)
+        return input
+
+    def _token(self, x: Tensor, lengths: Tensor, shape: list[Any]) -> Tensor:
+        self.padded[token := _PACKED(x, shape)] = x, lengths
+        return token
+
+    def _unpacked(self, token: Tensor) -> tuple[Tensor, Tensor]:
+        if token not in self.padded:
+            raise Error(f"using a PackedSequence's data is unsupported ({sizes.place(traceback.extract_stack())})")
+        return self.padded[token]
+
+    def _pack_padded_sequence(self, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+        x = x.transpose(0, 1) if batch_first else x
+        torch._check(lengths.shape[0] == x.shape[1])
+        lengths = _LENGTHS(lengths, x.shape[0], "")
+        return self._token(x, lengths, [1, *x.shape[2:]]), self._token(x, lengths, [0])
+
+    def _pad_packed_sequence(self, data: Tensor, _: Tensor, batch_first: bool, fill: float, total: Any) -> Any:
+        """`total` defaults to the length of the token for batch_sizes, which is 0."""
+        y, lengths = self._unpacked(data)
+        if isinstance(total, int) and not total:  # the shape would depend on values
+            lengths = lengths + _LENGTHS(y.shape[0] - lengths.amax(), 0, _TRIMMED)
+        else:
+            lengths = _LENGTHS(lengths, total, "")
+            y = functional.pad(y, [0, 0] * (y.ndim - 1) + [0, total - y.shape[0]])
+        is_padding = torch.arange(y.shape[0])[:, None] >= lengths
+        y = y.masked_fill(is_padding[(..., *[None] * (y.ndim - 2))], fill)
+        return y.transpose(0, 1) if batch_first else y, lengths
 
 
-def max_pool1d(
-    x: torch.Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **options: Any
-) -> torch.Tensor:
+def _max_pool1d(
+    x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **rest: Any
+) -> Any:
     """PyTorch's own would fix the length while it is traced."""
     given = (kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1)
-    pairs = [(first, value if isinstance(value, int) else value[0]) for value, first in given]
-    return functional.max_pool2d(x.unsqueeze(-2), *pairs, **options).squeeze(-2)
+    pairs = [(first, value[0] if isinstance(value, Sequence) else value) for value, first in given]
+    return functional.max_pool2d(x.unsqueeze(-2), *pairs, **rest).squeeze(-2)
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """PyTorch's own would fix every size."""
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = torch.broadcast_shapes(input.shape[:-1], indices.shape[:-1])
+    return input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1)).movedim(-1, dim)
+
+
+def _states(x: Tensor, batch: Any, state: Any, weights: Sequence[Tensor], kind: str) -> list[Tensor]:
+    """Tells export which sizes the weights fix, and which are equal."""
+    states = list(state) if kind == "lstm" else [state]
+    torch._check(x.shape[-1] == weights[0].shape[1])
+    for tensor, width in zip(states, (weights[1].shape[1], len(weights[1]) // 4), strict=False):
+        torch._check(tensor.shape[-1] == width)
+        torch._check(tensor.shape[-2] == batch)
+    return states
+
+
+def _stack(kind: str, lengths: Tensor | None, x: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> Any:
+    biased, layers, _dropout, _training, bidirectional, batch_first = options
+    states, finals = _states(x, x.shape[0 if batch_first else 1], state, weights, kind), []
+    directions, count = 2 if bidirectional else 1, len(weights) // layers
+    for tensor in states:
+        torch._check(tensor.shape[0] == layers * directions)
+    for index in range(layers):
+        initial = [tensor[index * directions : (index + 1) * directions] for tensor in states]
+        own = weights[index * count : (index + 1) * count]
+        x, *final = RECURRENT(x, initial, own, lengths, kind, biased, batch_first)
+        finals.append(final)
+    return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+
+def _step(kind: str, x: Tensor, state: Any, *parameters: Tensor | None) -> Any:
+    weights = [tensor for tensor in parameters if tensor is not None]
+    states = [tensor[None] for tensor in _states(x, x.shape[0], state, weights, kind)]
+    _, *finals = RECURRENT(x[None], states, weights, None, kind, len(weights) == 4, False)
+    return tuple(final.squeeze(0) for final in finals) if kind == "lstm" else finals[0].squeeze(0)
