@@ -12,6 +12,7 @@ from tvm_rnn.ops.approximations import Keep
 from tvm_rnn.schedules import intrinsics
 from tvm_rnn.schedules.settings import Machine
 
+_REWRITTEN = {*approximations.BY_NAME, *approximations.BY_TANH, "if_then_else"}
 Tanh = Callable[[Keep, Expr, float], tuple[Expr, Expr]]
 Rule = tuple[tuple[type, ...], Callable[[Keep, Expr], Expr]]
 
@@ -31,7 +32,10 @@ def expand(body: tirx.Stmt, machine: Machine) -> tirx.Stmt:
         ((Call,), partial(_approximated, tanh)),
         ((tirx.Min, tirx.Max), with_intrinsic),
     ]
-    for rule in rules:
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(body, [(kind, found.append) for kind in (Call, tirx.Min, tirx.Max)])
+    is_plain = all(isinstance(node, Call) and _name(node) not in _REWRITTEN for node in found)  # as a long tile is
+    for rule in [] if is_plain else rules:
         body = tvm_ffi.structural_map(body, (tirx.BufferStore, lambda store, rule=rule: _rewritten(store, rule)))
     return body
 

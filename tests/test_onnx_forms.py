@@ -116,3 +116,32 @@ def test_refusals_reach_into_bodies_and_past_other_failures(tmp_path, compiled):
         compiled(read(tmp_path, text, scale=(4,)))
     for part in "Acos (node 'inner')", "in training mode (node 'norm')":
         assert part in str(refusal.value)
+
+
+def test_corners_of_the_specification(tmp_path, device, compiled):
+    body = """
+        a = LayerNormalization<axis = 1>(x, scale)
+        b = ReduceSumSquare<noop_with_empty_axes = 1>(x)
+        c = Slice(x, before, lowest, one, back)
+        d = Slice(x, back, highest, one, back)
+        e = CumSum<reverse = 1>(x, one)
+        f = Pow(bases, powers)
+        grown = Mul(n, four)
+        g = Div(grown, four)
+        h = Neg(k)
+    """
+    constants = {"before": [-50], "lowest": [1 - 2**63], "highest": [2**63 - 1], "one": [1], "back": [-1]}
+    inputs = "float[2, T, 8] x, float[3] bases, float[3] powers, uint32[2] n, int64[3] k"
+    model = model_of(tmp_path, inputs, body, scale=(8,), four=np.uint32([4]), **constants)
+    given = {"bases": np.float32([-0.0, -np.inf, -0.0]), "powers": np.float32([-1, 0.5, 0.5])}
+    given |= {"n": np.uint32([2**32 - 1, 5]), "k": np.array([0, -(2**63), 7])}
+    check(compiled(model, device), model, random_inputs(model, T=40) | given)
+
+
+def test_branches_of_different_lengths_are_refused_while_building(tmp_path, compiled):
+    text = """(float[N] x, bool flag) => (float[] y) {
+        y = If(flag) <then_branch = t () => (float[] p) { p = Concat<axis = 0>(x, x) },
+                      else_branch = e () => (float[] q) { q = Neg(x) }>
+    }"""
+    with pytest.raises(tvm_rnn.Error, match=r"If whose branches give different shapes.*\[N \* 2\] and \[N\]"):
+        compiled(read(tmp_path, text))

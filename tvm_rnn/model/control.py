@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm_rnn.model import shaping
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError, UnsuitedError, UnsupportedError
-from tvm_rnn.model.sizes import mentions, shape_text
+from tvm_rnn.model.sizes import LONG, mentions, shape_text, typical, variables
 from tvm_rnn.model.tensor import Block, Requirement, Tensor
 from tvm_rnn.ops.base import Carried, Dim, Op, Port
 
@@ -114,6 +114,9 @@ def _agree(condition: Tensor, results: Sequence[Tensor], other: Block) -> None:
     try:
         with condition.graph.inside(other):
             for result, counterpart in zip(results, other.results, strict=True):
+                for a, b in zip(result.shape, counterpart.shape, strict=False):  # other names may be of equal sizes
+                    is_other_formula = bool(variables(a)) and set(variables(a)) == set(variables(b))
+                    condition.graph.require(not is_other_formula or typical(a, LONG) == typical(b, LONG), "")
                 _like(result, counterpart, "a result")
     except UnsuitedError:
         shapes = " and ".join(", ".join(shape_text(x.shape) for x in side) for side in (results, other.results))

@@ -23,7 +23,6 @@ from tvm_rnn.ops.movement import Reshape
 
 Shapes = Mapping[str, tuple[int, ...]]
 TYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
-_LONG = 4096  # a length at which no slice is cut short by the end of its axis
 
 
 class Input(NamedTuple):
@@ -183,13 +182,13 @@ class Graph:
         message = ""
         for axis in range(-max(map(len, shapes)), -apart):
             present = [shape for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
-            present.sort(key=lambda shape: sizes.typical(shape[axis], _LONG) == 1)
+            present.sort(key=lambda shape: sizes.typical(shape[axis], sizes.LONG) == 1)
             size = present[0][axis] if present else 1
             for shape in present[1:]:
                 if sizes.equals(size, shape[axis]):
                     continue
                 message = message or f"expected shapes that broadcast, found {', '.join(map(sizes.shape_text, shapes))}"
-                if sizes.typical(shape[axis], _LONG) == 1 and sizes.typical(size, _LONG) != 1:
+                if sizes.typical(shape[axis], sizes.LONG) == 1 and sizes.typical(size, sizes.LONG) != 1:
                     shape[axis] = self.equate(1, shape[axis], message)
                 else:
                     size = self.equate(size, shape[axis], message)

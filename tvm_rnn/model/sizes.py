@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 import tvm
@@ -13,6 +14,7 @@ from tvm_rnn import limits
 from tvm_rnn.ops.base import Dim, wide
 
 Condition: TypeAlias = bool | Expr
+LONG = 4096  # a length at which no slice is cut short by the end of its axis
 
 # Each one's sign, and how tightly it binds.
 _INFIX = {
@@ -45,19 +47,24 @@ def mentions(size: Dim, variable: tirx.Var) -> bool:
 
 
 def substituted(size: Dim, values: Mapping[tirx.Var, Dim]) -> Dim:
-    if isinstance(size, int):
-        return size
+    if isinstance(size, int) or not values:
+        return simplified(size)
     return simplified(tvm_ffi.structural_map(size, (tirx.Var, lambda name: wide(values.get(name, name)))))
 
 
 def simplified(size: Dim) -> Dim:
     """An int if it is fixed. A condition that is settled gives 0 or 1."""
     if not isinstance(size, int | tirx.IntImm | tirx.Var):
-        analyzer = tvm.sym.Analyzer()
-        for name in variables(size):
-            analyzer.bind(name, tvm.ir.Range(wide(0), wide(limits.TENSOR_ELEMENTS + 1)))
-        size = analyzer.simplify(size)
+        size = _simplest(tvm_ffi.StructuralKey(size))
     return int(size) if isinstance(size, tirx.IntImm) else size
+
+
+@lru_cache(4096)
+def _simplest(key: tvm_ffi.StructuralKey) -> Expr:
+    analyzer = tvm.sym.Analyzer()
+    for name in variables(key.key):
+        analyzer.bind(name, tvm.ir.Range(wide(0), wide(limits.TENSOR_ELEMENTS + 1)))
+    return analyzer.simplify(key.key)
 
 
 def equals(a: Dim, b: Dim) -> bool:

@@ -63,8 +63,8 @@ class Tensor:
         """The values of a tensor that must be known while building."""
         if self.known is None:
             if self.is_from_sizes:
-                raise FreeSizeError(f"{role} depends on a free dimension in a way that cannot be followed")
-            raise Error(f"{role} depends on the inputs' values, and must be known while building")
+                raise FreeSizeError(f"cannot follow {role} from the free dimensions")
+            raise Error(f"{role} must be known while building, and not come from the inputs' values")
         if is_real(self.dtype):
             raise UnsupportedError(f"of {self.dtype} values")
         return sizes_in(self.known)

@@ -22,6 +22,12 @@ COORDINATES: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "half_pixel": lambda at, scale, old, new: (at + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda at, scale, old, new: arithmetic.where(new > 1, (at + 0.5) / scale - 0.5, 0),
     "tf_half_pixel_for_nn": lambda at, scale, old, new: (at + 0.5) / scale,
+    # PyTorch and ncnn multiply by the scale's reciprocal, which rounds differently. These are given that instead.
+    "asymmetric_by_step": lambda at, step, old, new: at * step,
+    "centre_by_step": lambda at, step, old, new: (at + 0.5) * step,
+    "half_pixel_by_step": lambda at, step, old, new: arithmetic.where(
+        arithmetic.equal(old, new), at, (at + 0.5) * step - 0.5
+    ),
 }
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "ceil": arithmetic.ceil,
@@ -158,7 +164,10 @@ def resize(x: Tensor, axis: int, size: Dim, scale: float | None, coordinates: st
         return x
     shaping.at_least(x, axis, 1)
     old, new = graph.constant(x.shape[axis], "float32"), graph.constant(size, "float32")
-    ratio = new / old if scale is None else graph.constant(scale, "float32")
+    if coordinates.endswith("_by_step"):
+        ratio = old / new if scale is None else graph.constant(1 / scale, "float32")
+    else:
+        ratio = new / old if scale is None else graph.constant(scale, "float32")
     at = COORDINATES[coordinates](graph.cast(shaping.arange(graph, 0, size), "float32"), ratio, old, new)
     at = arithmetic.clip(at, 0, old - 1)
 

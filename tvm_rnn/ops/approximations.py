@@ -143,8 +143,10 @@ def power(keep: Keep, x: Expr, y: Expr) -> Expr:
         return tirx.sqrt(x)
     y = keep(y)
     size = keep(exp(keep, y * log(keep, tirx.abs(x))))
-    negative = tirx.Select(tirx.floor(y) < y, _like(x, math.nan), tirx.Select(_is_odd(y), -size, size))
-    return tirx.Select(tirx.abs(y) <= 0, _like(x, 1), tirx.Select(x < 0, negative, size))
+    is_undefined = tirx.all(x < 0, x > _like(x, -math.inf))
+    fractional = tirx.Select(is_undefined, _like(x, math.nan), size)
+    negative = tirx.Select(tirx.floor(y) < y, fractional, tirx.Select(_is_odd(y), -size, size))
+    return tirx.Select(tirx.abs(y) <= 0, _like(x, 1), tirx.Select(_bits(x) < 0, negative, size))
 
 
 def erfc(keep: Keep, x: Expr) -> Expr:

@@ -35,8 +35,16 @@ def converted(x: Expr, dtype: str) -> Expr:
 def _negative(x: Expr) -> Expr:
     if is_real(dtype := dtype_of(x)):
         return tirx.Mul(x, _like(x, -1))
-    bits = converted(x, "u" + dtype.removeprefix("u"))  # signed overflow is undefined
-    return converted(tirx.Add(tirx.BitwiseNot(bits), _like(bits, 1)), dtype)
+    lowest = _like(x, np.iinfo(dtype).min)  # its own negative, and the one value at which the sum overflows
+    return tirx.Select(tirx.EQ(x, lowest), lowest, tirx.Add(tirx.BitwiseNot(x), _like(x, 1)))
+
+
+def _wrapping(node: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """TVM promises LLVM that integers of 32 bits never overflow. LLVM narrows these back, without the promise."""
+    if dtype_of(a) not in ("int32", "uint32"):
+        return node(a, b)
+    wider = (converted(converted(x, "int32"), "int64") for x in (a, b))
+    return converted(node(*wider), dtype_of(a))
 
 
 def _division(node: Callable[[Expr, Expr], Expr], by_minus_one: Callable[[Expr], Expr], a: Expr, b: Expr) -> Expr:
@@ -78,9 +86,9 @@ def _approximated(name: str, array: Callable[..., Any]) -> Function:
 
 # Nodes are made directly: Python's operators would fold 0 * x, and lose a NaN.
 FUNCTIONS = {
-    "add": Function(tirx.Add, np.add),
-    "subtract": Function(tirx.Sub, np.subtract),
-    "multiply": Function(tirx.Mul, np.multiply),
+    "add": Function(partial(_wrapping, tirx.Add), np.add),
+    "subtract": Function(partial(_wrapping, tirx.Sub), np.subtract),
+    "multiply": Function(partial(_wrapping, tirx.Mul), np.multiply),
     "divide": Function(partial(_division, tirx.Div, _negative), _divided),  # integers round towards zero
     "floor_divide": Function(partial(_division, tirx.FloorDiv, _negative), np.floor_divide, "iu"),
     "remainder": Function(partial(_division, tirx.Mod, lambda a: _like(a, 0)), np.fmod, "iu"),

@@ -74,7 +74,8 @@ def _legacy_rnn(layer: Layer, x: Tensor, cont: Tensor) -> Tensor:
 def _layer_norm(layer: Layer, x: Tensor) -> Tensor:
     if x.ndim > 2 and not layer.integer(0):
         raise layer.wrong(0, "the input's width")
-    x.graph.equate(layer.integer(0) or x.shape[-1], x.shape[-1])
+    width = layer.integer(0) or x.shape[-1]
+    x.graph.equate(width, x.shape[-1], f"expected rows as wide as its parameter 0, found {shape_text(x.shape)}")
     gamma, beta = (x.graph.constant(layer.arrays[name]) if layer.arrays else None for name in ("gamma", "beta"))
     return reducing.affine(reducing.normalized(x, [-1], layer.real(1, 0.001)), gamma, beta)
 

@@ -147,7 +147,8 @@ def _slice(node: OnnxNode) -> Tensor:
     for axis, start, end, step in zip(shaping.axes_in(x.ndim, axes), starts, ends, steps, strict=True):
         if step < 0 and not equals(start, -1):  # unlike Python's, a start before the axis means its first element
             start = node.graph.facts.larger(start, -x.shape[axis])
-        x = shaping.slice_along(x, axis, start, end, step)
+        is_open = isinstance(end, int) and end in (2**31 - 1, 2**63 - 1)  # in either direction, as ONNX Runtime has it
+        x = shaping.slice_along(x, axis, start, None if is_open else end, step)
     return x
 
 
@@ -292,7 +293,7 @@ CONVERTERS: dict[str, Converter] = {
     "Split": _split,
     "Squeeze": lambda node: shaping.squeeze(node[0], node.numbers(1, "axes") or None),
     "Sum": partial(_variadic, "add"),
-    "ThresholdedRelu": lambda node: where(node[0] <= node.get("alpha", 1), 0, node[0]),
+    "ThresholdedRelu": lambda node: where(node[0] > node.get("alpha", 1), node[0], 0),
     "Tile": lambda node: shaping.tile(node[0], node.sizes(1, "repeats")),
     "TopK": lambda node: indexing.top_k(
         node[0], node.get("axis", -1), node.sizes(1, "k")[0], bool(node.get("largest", 1))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvm_rnn.model import arithmetic, conventions, indexing, products, reducing, sequences, shaping, windows
+from tvm_rnn.model import arithmetic, composites, conventions, indexing, products, reducing, shaping, windows
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import cells
@@ -24,6 +24,12 @@ from tvm_rnn.ops.windows import Window
 Table = dict[str, Callable[..., Any]]
 _GATES = {"rnn_tanh": "h", "rnn_relu": "h", "gru": "rzn", "lstm": "ifgo"}
 _PAD_MODES = {"replicate": "edge", "circular": "wrap"}
+_SAMPLINGS = {
+    "nearest": ("asymmetric_by_step", "floor"),
+    "nearest-exact": ("centre_by_step", "floor"),
+    "linear": ("half_pixel_by_step", "linear"),
+    "corners": ("align_corners", "linear"),
+}
 _EPSILON = float(np.finfo(np.float32).eps)
 
 
@@ -57,7 +63,7 @@ def _reduction(function: str) -> Callable[..., Tensor]:
 
 
 def _variance(x: Tensor, dim: Any, correction: float | None, keep: bool) -> Tensor:
-    return sequences.variance(x, _axes(x, dim), 1 if correction is None else correction, keep)
+    return composites.variance(x, _axes(x, dim), 1 if correction is None else correction, keep)
 
 
 def _position(largest: bool, r: Result, x: Tensor, dim: int | None, *_: Any) -> Tensor:
@@ -120,7 +126,7 @@ def _adaptive_pool(function: str, x: Tensor, counts: list[Dim]) -> Tensor:
 def _interpolate(mode: str, r: Result, x: Tensor, _size: Any, *options: Any) -> Tensor:
     *aligns_corners, scales = options
     for axis, scale in reversed(list(enumerate(scales or [None] * (x.ndim - 2), 2))):
-        x = sequences.interpolate(x, axis, r.shape[axis], scale, "corners" if any(aligns_corners) else mode)
+        x = windows.resize(x, axis, r.shape[axis], scale, *_SAMPLINGS["corners" if any(aligns_corners) else mode])
     return x
 
 
@@ -156,7 +162,7 @@ def _attention(r: Result, query: Tensor, key: Tensor, value: Tensor, *options: A
     if is_grouped:
         heads = arithmetic.divide(shaping.arange(r.graph, 0, query.shape[-3]) * key.shape[-3], query.shape[-3])
         key, value = (indexing.gather(x, x.ndim - 3, [heads]) for x in (key, value))
-    return sequences.attention(query, key, value, mask, causal, scale)
+    return composites.attention(query, key, value, mask, causal, scale)
 
 
 def _cell(kind: str, biased: bool, weights: Sequence[Any]) -> cells.Cell:
@@ -224,7 +230,7 @@ UNIFORM: Table = {
     **_each("amin min.default all", _reduction("minimum")),
     "mean": lambda x, dim=None, keep=False, *_: reducing.mean(x, _axes(x, dim), keep),
     "var.correction": _variance,
-    "linalg_vector_norm": lambda x, order, dim, keep, _: sequences.norm(x, order, _axes(x, dim), keep),
+    "linalg_vector_norm": lambda x, order, dim, keep, _: composites.norm(x, order, _axes(x, dim), keep),
     "logsumexp": lambda x, dim, keep: reducing.log_sum_exp(x, _axes(x, dim), keep),
     "cumsum": lambda x, dim, _: reducing.running_sum(x, dim),
     "_softmax": lambda x, dim, _: reducing.softmax(x, [dim]),
@@ -249,7 +255,7 @@ UNIFORM: Table = {
     "convolution": _convolution,
     "pad": _pad,
     "roll": _roll,
-    "unfold": sequences.frames,
+    "unfold": composites.frames,
     **{f"avg_pool{n}d": partial(_average_pool, n) for n in (1, 2, 3)},
     **{f"max_pool{n}d_with_indices": lambda *given, n=n: [_max_pool(n, *given)] for n in (2, 3)},
     **_each("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d", partial(_adaptive_pool, "mean")),
@@ -260,8 +266,8 @@ UNIFORM: Table = {
     "cat": shaping.concat,
     "slice.Tensor": shaping.slice_along,
     "select.int": shaping.select,
-    "slice_scatter": sequences.assign_slice,
-    "select_scatter": sequences.assign_at,
+    "slice_scatter": composites.assign_slice,
+    "select_scatter": composites.assign_at,
     "constant_pad_nd": lambda x, amounts, value: _pad(x, amounts, "constant", value),
     "split_with_sizes": lambda x, lengths, dim: shaping.split(x, dim, lengths),
     "triu": lambda x, diagonal: indexing.triangle(x, diagonal, upper=True),
@@ -280,11 +286,11 @@ GENERAL: Table = {
     ),
     "where.self": lambda r, condition, yes, no: arithmetic.where(condition, _typed(r, yes), _typed(r, no)),
     "isnan": lambda r, x: arithmetic.is_nan(x),
-    "split.Tensor": lambda r, x, length, dim: sequences.pieces(x, dim, length, r.parts),
+    "split.Tensor": lambda r, x, length, dim: composites.pieces(x, dim, length, r.parts),
     "embedding": lambda r, table, ids, *_: indexing.take(table, ids, 0, "index"),
     "index_select": lambda r, x, dim, ids: indexing.take(x, shaping.flatten(ids), dim, "index"),
-    "index.Tensor": lambda r, x, ids: sequences.index(x, ids),
-    "index_put": lambda r, x, ids, values, adds: sequences.assign(x, ids, _typed(r, values), "add" if adds else None),
+    "index.Tensor": lambda r, x, ids: composites.index(x, ids),
+    "index_put": lambda r, x, ids, values, adds: composites.assign(x, ids, _typed(r, values), "add" if adds else None),
     "gather": lambda r, x, dim, ids, _: indexing.gather(x, 0, indexing.element_ids(x, ids, dim, "index")),
     "scatter.src": partial(_scatter, None),
     "scatter.value": partial(_scatter, None),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvm_rnn.model import arithmetic, indexing, products, reducing, shaping
 from tvm_rnn.model.arithmetic import where
 from tvm_rnn.model.reducing import Axes
-from tvm_rnn.model.sizes import choose, equals, product, simplified
+from tvm_rnn.model.sizes import choose, product, simplified
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim, replaced
 
@@ -60,30 +60,6 @@ def pieces(x: Tensor, axis: int, length: Dim, count: int) -> list[Tensor]:
     for condition in last <= length, count == 1 or last > 0:
         x.graph.require(condition, f"expected an axis that splits into {count} piece(s)")
     return shaping.split(x, axis, [*[length] * (count - 1), last])
-
-
-def interpolate(x: Tensor, axis: int, size: Dim, scale: float | None, mode: str) -> Tensor:
-    """As PyTorch rounds it. `mode` is `nearest`, `nearest-exact`, `linear`, or `corners` to align those too."""
-    graph = x.graph
-    if equals(size, x.shape[axis]) and (scale in (None, 1) or mode in ("linear", "corners")):
-        return x
-    shaping.at_least(x, axis, 1)
-    old, new = graph.constant(x.shape[axis], "float32"), graph.constant(size, "float32")
-    step = old / new if scale is None else 1 / scale
-    at = graph.cast(shaping.arange(graph, 0, size), "float32")
-
-    def sampled(places: Tensor) -> Tensor:
-        return indexing.gather(x, axis, [arithmetic.clip(graph.cast(places, "int64"), 0, x.shape[axis] - 1)])
-
-    if mode.startswith("nearest"):
-        return sampled((at if mode == "nearest" else at + 0.5) * step)
-    if mode == "corners":
-        at = at * ((old - 1) / arithmetic.clip(new - 1, 1))
-    else:
-        at = where(arithmetic.equal(old, new), at, arithmetic.relu((at + 0.5) * step - 0.5))
-    below = arithmetic.floor(at)
-    share = shaping.along(at - below, axis, x.ndim)
-    return sampled(below) * (1 - share) + sampled(below + 1) * share
 
 
 def _indexed_axes(x: Tensor, ids: Ids) -> tuple[list[int], list[Tensor], int]:
