@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_rnn.ops.base import Operator
+from tvm_rnn.ops.decoding import Viterbi
+from tvm_rnn.ops.fourier import Fourier
 from tvm_rnn.ops.indices import Checked, StepOrder
 from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import Recurrent
 from tvm_rnn.ops.serial import Ranking, RunningSum, Scatter
-from tvm_rnn.schedules import dense, embedding, indices, serial, time_loop
+from tvm_rnn.schedules import decoding, dense, embedding, fourier, indices, serial, time_loop
 from tvm_rnn.schedules.routine import Functions, Kernel, Signature
 from tvm_rnn.schedules.settings import Settings
 
@@ -21,6 +23,8 @@ _SCHEDULES: dict[type, Callable[[Any, Signature, Settings, Functions], Kernel]] 
     RunningSum: serial.schedule_sum,
     Ranking: serial.schedule_ranking,
     Scatter: serial.schedule_scatter,
+    Viterbi: decoding.schedule,
+    Fourier: fourier.schedule,
 }
 
 

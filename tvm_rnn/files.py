@@ -11,7 +11,15 @@ from typing import Any
 
 from tvm_rnn.errors import Error, mismatch
 
-MODEL_SUFFIXES = {".onnx": "onnx", ".param": "ncnn", ".tflite": "tflite"}  # and the frontend of each
+# And the frontend of each.
+MODEL_SUFFIXES = {".onnx": "onnx", ".param": "ncnn", ".tflite": "tflite", ".pdmodel": "paddle"}
+MODEL_SUFFIXES |= dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript"), "torch")
+
+
+def is_model(path: str | Path) -> bool:
+    """By its name. An older Paddle model is a folder."""
+    path = Path(path)
+    return path.suffix.lower() in MODEL_SUFFIXES or path.name == "__model__" or os.path.isdir(path)
 
 
 def as_path(name: str, value: Any) -> Path:

@@ -5,13 +5,12 @@ from typing import Any
 
 from tvm_rnn.cli.report import Report, table
 from tvm_rnn.errors import shape_text
-from tvm_rnn.files import MODEL_SUFFIXES
+from tvm_rnn.files import is_model
 from tvm_rnn.runtime import library
 
 
 def inspect(file: str, **options: Any) -> Report:
-    is_model = Path(file).suffix.lower() in MODEL_SUFFIXES
-    manifest = _manifest_of_model(file, **options) if is_model else library.read(Path(file)).manifest
+    manifest = _manifest_of_model(file, **options) if is_model(file) else library.read(Path(file)).manifest
     target = manifest["target"]
     built_for = f"{target['core']} ({target['architecture']}, {target['os']})"
     lines = [f"target: {built_for}, {manifest['precision']}, {manifest['threads']} thread(s)"]

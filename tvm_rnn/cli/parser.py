@@ -3,12 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import tvm_rnn
 from tvm_rnn.cli.report import show
-from tvm_rnn.files import MODEL_SUFFIXES
+from tvm_rnn.files import is_model
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +44,7 @@ def _with_lists_ended(words: Sequence[str], files: int) -> list[str]:
             files -= 1
 
     def likeness(place: int) -> tuple[bool, bool, int]:
-        return Path(words[place]).suffix.lower() in MODEL_SUFFIXES, "=" not in words[place], place
+        return is_model(words[place]), "=" not in words[place], place
 
     spare = [place for place in lists if place - 1 in lists]  # a list keeps its first word
     for place in sorted(spare, key=likeness, reverse=True)[: max(files, 0)]:
@@ -76,7 +75,7 @@ def _pair(text: str) -> tuple[str, str]:
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _DEVICES = "local, emulator[:CORE], tracker://HOST:PORT/KEY, ssh://[USER@]HOST or adb://[SERIAL]"
 _ARGUMENTS: dict[str, dict[str, Any]] = {
-    "model": {"metavar": "MODEL", "help": "an .onnx, .tflite or .param file"},
+    "model": {"metavar": "MODEL", "help": "an ONNX, TFLite, ncnn, Paddle or PyTorch file"},
     "library": {"metavar": "LIB", "help": "a library that `build` wrote"},
     "file": {"metavar": "LIB-or-MODEL"},
     "words": {"metavar": "WORD", "nargs": "*"},

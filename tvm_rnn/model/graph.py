@@ -19,7 +19,8 @@ from tvm_rnn.model.sizes import Condition, text
 from tvm_rnn.model.tensor import Block, Label, Node, Requirement, Tensor
 from tvm_rnn.ops.base import Dim, Op, Port, Shape, is_one
 from tvm_rnn.ops.elementwise import FUNCTIONS, Cast, Map, is_real
-from tvm_rnn.ops.movement import Reshape
+from tvm_rnn.ops.movement import Broadcast, Reshape
+from tvm_rnn.runtime.inputs import converted
 
 Shapes = Mapping[str, tuple[int, ...]]
 TYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
@@ -34,8 +35,12 @@ class Input(NamedTuple):
 
 
 class Graph:
-    def __init__(self, shapes: Shapes | None = None) -> None:
-        self.shapes = shapes or {}
+    def __init__(self, shapes: Shapes | None = None, values: Mapping[str, np.ndarray] | None = None) -> None:
+        self.values = dict(values or {})  # of the inputs that are fixed
+        self.shapes = dict(shapes or {})
+        self.is_quantised = False  # whether the source stores integers that stand for real numbers
+        self.arguments: Mapping[str, Tensor] = {}  # stand for the inputs, while a model is traced as a part of another
+        self.nesting: list[bool] = []  # for each loop or branch around the current block, whether it is a loop
         self.dims: dict[str, Dim] = {}
         self.inputs: list[Input] = []
         self.outputs: dict[str, Tensor] = {}
@@ -45,9 +50,11 @@ class Graph:
 
     def declare(self, declared: Mapping[str, Sequence[int | str]]) -> dict[str, list[Dim]]:
         """Resolves every input's shape. A name is a free dimension, unless `shapes` fixes it in any input."""
-        for name, fixed in self.shapes.items():
-            if name not in declared:
-                raise mismatch("an input name in shapes", one_of(declared), repr(name))
+        of_values = {name: array.shape for name, array in self.values.items() if array.ndim and not self.arguments}
+        for role, names in ("shapes", self.shapes), ("values", () if self.arguments else self.values):
+            for name in (name for name in names if name not in declared):
+                raise mismatch(f"an input name in {role}", one_of(declared), repr(name))
+        for name, fixed in (of_values | self.shapes).items():
             expected = [self.dims.get(dim, dim) if isinstance(dim, str) else dim for dim in declared[name]]
             pairs = list(zip(expected, fixed, strict=False))
             if len(fixed) != len(expected) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
@@ -60,7 +67,11 @@ class Graph:
         return {name: [self.dims[d] if isinstance(d, str) else d for d in shape] for name, shape in declared.items()}
 
     def input(self, name: str, shape: Shape, dtype: str = "float32", optional: bool = False, fill: Dim = 0) -> Tensor:
+        if name in self.arguments:
+            return self.arguments[name]
         with self.labelled(name, f"input {name!r}"):
+            if name in self.values:  # one number fills the whole input
+                return self.apply(Broadcast(), [self.constant(converted("its value", self.values[name], dtype))], shape)
             self.inputs.append(Input(name, self.variable(shape, dtype), list(shape), optional, fill))
         return self.inputs[-1].tensor
 

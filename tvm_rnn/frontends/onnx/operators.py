@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tvm_rnn.frontends.onnx import recurrent, windows
+from tvm_rnn.frontends.onnx import quantised, recurrent, spectra, windows
 from tvm_rnn.frontends.onnx.node import OnnxNode, dtype_of
 from tvm_rnn.model import arithmetic, indexing, products, reducing, shaping
 from tvm_rnn.model.arithmetic import absolute, where
@@ -219,6 +219,8 @@ CONVERTERS: dict[str, Converter] = {
     **{operator: partial(_function, name) for operator, name in _FUNCTIONS.items()},
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(recurrent.OPERATORS, recurrent.convert),
+    **quantised.CONVERTERS,
+    **spectra.CONVERTERS,
     **windows.CONVERTERS,
     "ArgMax": partial(_arg_extreme, True),
     "ArgMin": partial(_arg_extreme, False),

@@ -1,0 +1,5 @@
+from tvm_rnn.ops.base import Operator
+
+
+class Viterbi(Operator):
+    pass
