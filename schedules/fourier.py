@@ -113,7 +113,7 @@ def _roots(powers: np.ndarray, order: int) -> np.ndarray:
 
 
 class _Frame:
-    """Writes the steps of one transform. Each reads `here` and fills the other buffer, and the two then change roles."""
+    """Writes the steps of one transform. Each reads `here` and fills the other buffer, and the two change roles."""
 
     def __init__(self, routine: Routine, constants: Pointer, scratch: Pointer, room: int, lanes: int) -> None:
         self.routine, self.lanes, self.dtype = routine, lanes, scratch.dtype
@@ -143,9 +143,10 @@ class _Frame:
     def transform(self, length: int, sign: int) -> None:
         """With this sign in the exponent, and no division."""
         if (radices := _radices(length)) is None:
-            return self._bluestein(length, sign)
-        for number, radix in enumerate(radices):
-            self._pass(length, radix, math.prod(radices[:number]), sign)
+            self._bluestein(length, sign)
+        else:
+            for number, radix in enumerate(radices):
+                self._pass(length, radix, math.prod(radices[:number]), sign)
 
     def untangle(self, half: int, count: int, sign: int) -> None:
         """Between one side of a real signal's spectrum, and the spectrum of its samples paired as complex numbers."""

@@ -86,7 +86,9 @@ def test_stft(device, guarded, tmp_path):
         c = STFT(x, hop, "", short)
     }"""
     model = onnx_models.read(tmp_path, text, hop=77, long=320, short=9)
-    calls = [onnx_models.random_inputs(model, N=rows, T=size) for rows, size in ((1, 320), (2, 474), (2, 500), (1, 319))]
+    calls = [
+        onnx_models.random_inputs(model, N=rows, T=size) for rows, size in ((1, 320), (2, 474), (2, 500), (1, 319))
+    ]
     *results, refusal = guarded.each(model, device, calls)
     assert "at least 320" in str(refusal)
 
