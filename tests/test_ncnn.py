@@ -143,8 +143,8 @@ def test_broadcasting_follows_ncnn_and_asks_for_shapes(tmp_path, compiled):
 
 
 def test_every_unsupported_layer_is_listed(tmp_path):
-    lines = "Input -> x\nYolo x -> a\nGRU a -> b 0=1 1=3 8=2\nReshape b -> c 0=1 3=1\nLSTM c c -> d 0=1 1=4"
-    pattern = r"Yolo \(node 'a'\), GRU with int8 activations \(node 'b'\), Reshape with parameter 3.*LSTM with 2 input"
+    lines = "Input -> x\nYolo x -> a\nUnaryOp a -> b 0=99\nReshape b -> c 0=1 4=1\nLSTM c c -> d 0=1 1=4"
+    pattern = r"Yolo \(node 'a'\), UnaryOp with operation 99 \(node 'b'\), Reshape with parameter 4.*LSTM with 2 input"
     with pytest.raises(tvm_rnn.Error, match=pattern):
         tvm_rnn.read(write(tmp_path, lines))
 

@@ -10,17 +10,24 @@ from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
 from tvm_rnn.frontends.ncnn import inputs, param, reference, weights
 from tvm_rnn.frontends.ncnn.layers import convert, unsupported
 from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.refusals import FreeSizeError
 from tvm_rnn.model.source import Model, Runner
 from tvm_rnn.model.tensor import Tensor
 
 
 def read(path: Path) -> Model:
-    layers = param.parse(path, read_bytes(path))
+    # sherpa-ncnn keeps its settings in a layer that has no blobs.
+    layers = [layer for layer in param.parse(path, read_bytes(path)) if layer.kind != "SherpaMetaData"]
     refuse_unsupported(str(path), ((reason, layer.name) for layer in layers if (reason := unsupported(layer))))
     candidates = [path.with_suffix(suffix) for suffix in (".bin", ".BIN", ".Bin")]
     binary = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
     data = read_bytes(binary)
     return NcnnModel(weights.attach(layers, binary, data), data)
+
+
+def _is_forgotten(layer: param.Layer) -> bool:
+    """Whether today's ncnn would misread it."""
+    return layer.kind == "LegacyRNN" or (layer.kind == "Reshape" and bool(layer.values.get(3)))
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,20 @@ class NcnnModel(Model):
 
     def trace(self, graph: Graph) -> None:
         specs = inputs.infer(self.layers)
+        stated = {
+            layer.outputs[0]: specs[layer.outputs[0]]._replace(shape=layer.shape())
+            for layer in self.layers
+            if layer.kind == "Input" and layer.shape() and layer.outputs[0] not in graph.shapes
+        }
+        if specs | stated != specs:  # the file's sizes are only a hint, unless a layer needs them
+            try:
+                self._trace(Graph(graph.shapes), specs)
+            except FreeSizeError:
+                specs |= {name: spec for name, spec in stated.items() if len(spec.shape) == len(specs[name].shape)}
+        self._trace(graph, specs)
+
+    def _trace(self, graph: Graph, specs: Mapping[str, inputs.Spec]) -> None:
+        graph.is_quantised |= any(map(weights.is_int8, self.layers))
         declared: dict[str, Sequence[int | str]] = {
             name: graph.shapes.get(name, spec.shape) for name, spec in specs.items()
         }
@@ -56,6 +77,6 @@ class NcnnModel(Model):
         graph.outputs = {name: blobs[name] for name in self.outputs}
 
     def reference(self) -> tuple[str, Runner] | None:
-        if not find_spec("ncnn") or any(layer.kind == "LegacyRNN" for layer in self.layers):
+        if not find_spec("ncnn") or any(map(_is_forgotten, self.layers)):
             return None
         return "ncnn", lambda arrays: reference.run(self.layers, self.data, arrays, self.outputs)

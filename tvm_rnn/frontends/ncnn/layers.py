@@ -1,4 +1,4 @@
-"""The layers that we read, and the conversion of those with weights."""
+"""The layers that we read, and the conversion of the recurrent ones."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +7,11 @@ import numpy as np
 
 from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
-from tvm_rnn.frontends.ncnn import elementwise, moving
+from tvm_rnn.frontends.ncnn import blobs, convolutions, elementwise, matrices, moving, sampling, statistics
 from tvm_rnn.frontends.ncnn.param import Layer
 from tvm_rnn.frontends.ncnn.weights import GATES
 from tvm_rnn.model import conventions, products, reducing, shaping
 from tvm_rnn.model.graph import Graph
-from tvm_rnn.model.sizes import shape_text
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import cells
 from tvm_rnn.ops.linear import Linear, Lookup
@@ -20,25 +19,8 @@ from tvm_rnn.ops.recurrent import DIRECTIONS, Recurrent
 
 
 def _embed(layer: Layer, ids: Tensor) -> Tensor:
-    if ids.ndim != 1:
-        raise mismatch(f"the ids of {layer}", "one axis", shape_text(ids.shape))
-    return conventions.clamped_lookup(ids, Lookup(layer.arrays["weight"], layer.arrays.get("bias")))
-
-
-def _inner_product(layer: Layer, x: Tensor) -> Tensor:
-    """Of each row if those are as wide as its weights, and otherwise of the whole blob."""
-    linear = Linear(layer.arrays["weight"], layer.arrays.get("bias"))
-    width = linear.weight.shape[1]
-    if x.ndim != 2 or x.graph.constant(x.shape[1]).numbers("the width of its input") != [width]:
-        x = shaping.reshape(x, [width])
-    return elementwise.fused_activation(layer, products.linear(x, linear))
-
-
-def _gemm(layer: Layer, x: Tensor) -> Tensor:
-    if x.ndim != 2:
-        raise mismatch(f"the input of {layer}", "two axes", shape_text(x.shape))
-    alpha, beta, bias = np.float32(layer.real(0, 1)), np.float32(layer.real(1, 1)), layer.arrays.get("bias")
-    return products.linear(x, Linear(alpha * layer.arrays["weight"], None if bias is None else alpha * beta * bias))
+    lookup = Lookup(layer.arrays["weight"], layer.arrays.get("bias"))
+    return conventions.clamped_lookup(blobs.viewed(ids, "w"), lookup)
 
 
 def _cell(layer: Layer, direction: int) -> cells.Cell:
@@ -58,7 +40,7 @@ def _recurrent(layer: Layer, x: Tensor, *initial: Tensor) -> list[Tensor]:
     backwards = list(DIRECTIONS.values())[layer.integer(2)]
     recurrent = Recurrent(tuple(_cell(layer, direction) for direction in range(len(backwards))), backwards)
     states = [shaping.reshape(state, [len(backwards), 1, -1]) for state in initial]
-    (y,), finals = products.recurrent(shaping.unsqueeze(x, [0, 1] if x.ndim == 1 else [1]), recurrent, states)
+    (y,), finals = products.recurrent(shaping.unsqueeze(blobs.viewed(x, "hw"), [1]), recurrent, states)
     return [shaping.flatten(result, 1) for result in (y, *finals)][: len(layer.outputs)]
 
 
@@ -71,15 +53,6 @@ def _legacy_rnn(layer: Layer, x: Tensor, cont: Tensor) -> Tensor:
     return shaping.reshape(y, [*rows, cell.units])
 
 
-def _layer_norm(layer: Layer, x: Tensor) -> Tensor:
-    if x.ndim > 2 and not layer.integer(0):
-        raise layer.wrong(0, "the input's width")
-    width = layer.integer(0) or x.shape[-1]
-    x.graph.equate(width, x.shape[-1], f"expected rows as wide as its parameter 0, found {shape_text(x.shape)}")
-    gamma, beta = (x.graph.constant(layer.arrays[name]) if layer.arrays else None for name in ("gamma", "beta"))
-    return reducing.affine(reducing.normalized(x, [-1], layer.real(1, 0.001)), gamma, beta)
-
-
 class _Kind(NamedTuple):
     convert: Callable[..., Any]  # from the layer and its inputs to one output or a list of them
     ids: Collection[int] = ()  # the parameters that may be other than zero
@@ -89,34 +62,61 @@ class _Kind(NamedTuple):
 
 _SEVERAL = range(1, limits.NODES)
 _KINDS = {
-    **{kind: _Kind(formula, (0, 1)) for kind, formula in elementwise.FORMULAS.items()},
+    **{
+        kind: _Kind(formula, (0, 1, 2) if kind in ("Exp", "Log", "Power") else (0, 1))
+        for kind, formula in elementwise.FORMULAS.items()
+    },
     "Input": _Kind(lambda layer: [], (0, 1, 2, 11), inputs=(0,)),
     "MemoryData": _Kind(lambda layer: layer.arrays["data"], (0, 1, 2, 11, 21), inputs=(0,)),
     "Split": _Kind(lambda layer, x: [x] * len(layer.outputs), outputs=_SEVERAL),
     "Noop": _Kind(lambda layer, x: x),
     "Embed": _Kind(_embed, (0, 1, 2, 3, 18)),
-    "InnerProduct": _Kind(_inner_product, (0, 1, 2, 9, 10)),
-    "Gemm": _Kind(_gemm, (0, 1, 3, 5, 6, 7, 8, 9, 10, 20, 21, 22)),
-    "RNN": _Kind(_recurrent, (0, 1, 2), (1, 2), (1, 2)),
-    "GRU": _Kind(_recurrent, (0, 1, 2), (1, 2), (1, 2)),
-    "LSTM": _Kind(_recurrent, (0, 1, 2, 3), (1, 3), (1, 3)),
-    "Softmax": _Kind(lambda layer, x: reducing.softmax(x, [moving.axis_of(layer, 0, x.ndim)]), (0, 1)),
-    "LayerNorm": _Kind(_layer_norm, (0, 1, 2)),
+    "InnerProduct": _Kind(matrices.inner_product, (0, 1, 2, 8, 9, 10)),
+    "Gemm": _Kind(matrices.gemm, (*range(15), 18, 20, 21, 22), (1, 2, 3)),  # 12, 13 and 20 on only affect storage
+    "MatMul": _Kind(matrices.matmul, (0,), (2,)),
+    "Einsum": _Kind(matrices.einsum, (0,), _SEVERAL),
+    "MultiHeadAttention": _Kind(matrices.multi_head_attention, (*range(7), 18), (1, 2, 3, 4)),
+    "SDPA": _Kind(matrices.scaled_attention, (5, 6), (3, 4)),
+    "RNN": _Kind(_recurrent, (0, 1, 2, 8), (1, 2), (1, 2)),
+    "GRU": _Kind(_recurrent, (0, 1, 2, 8), (1, 2), (1, 2)),
+    "LSTM": _Kind(_recurrent, (0, 1, 2, 3, 8), (1, 3), (1, 3)),
+    **{kind: _Kind(convolutions.convolve, form.ids, (1, 2, 3)) for kind, form in convolutions.FORMS.items()},
+    **{kind: _Kind(sampling.pool, sampling.pool_ids(rank)) for kind, rank in sampling.POOL_RANKS.items()},
+    "Interp": _Kind(sampling.interp, (*range(7), 9), _SEVERAL),
+    "Softmax": _Kind(lambda layer, x: reducing.softmax(x, [blobs.axis_of(layer, 0, x.ndim)]), (0, 1)),
+    "CumulativeSum": _Kind(lambda layer, x: reducing.running_sum(x, blobs.axis_of(layer, 0, x.ndim)), (0,)),
+    "Reduction": _Kind(statistics.reduction, range(6)),
+    "LayerNorm": _Kind(statistics.layer_norm, (0, 1, 2)),
+    "RMSNorm": _Kind(statistics.layer_norm, (0, 1, 2)),
+    "InstanceNorm": _Kind(statistics.instance_norm, (0, 1, 2)),
+    "GroupNorm": _Kind(statistics.group_norm, (0, 1, 2, 3)),
+    "Normalize": _Kind(statistics.normalize, (0, 1, 2, 3, 4, 9)),
+    "BatchNorm": _Kind(statistics.scale, (0, 1)),
+    "Scale": _Kind(statistics.scale, (0, 1), (1, 2)),
+    "Bias": _Kind(statistics.bias, (0,)),
+    "GLU": _Kind(elementwise.glu, (0,)),
     "PReLU": _Kind(elementwise.prelu, (0,)),
     "BinaryOp": _Kind(elementwise.binary, (0, 1, 2), (1, 2)),
     "Eltwise": _Kind(elementwise.eltwise, (0, 1), _SEVERAL),
-    "Reshape": _Kind(moving.reshape, (0, 1, 2, 11)),
+    "Reshape": _Kind(moving.reshape, (0, 1, 2, 3, 6, 11, 12, 13), _SEVERAL),
     "Flatten": _Kind(lambda layer, x: shaping.flatten(x)),
     "Squeeze": _Kind(moving.squeeze, (0, 1, 2, 3, 11)),
     "ExpandDims": _Kind(moving.expand_dims, (3,)),
     "Permute": _Kind(moving.permute, (0,)),
     "Concat": _Kind(
-        lambda layer, *parts: shaping.concat(parts, moving.axis_of(layer, 0, parts[0].ndim)), (0,), _SEVERAL
+        lambda layer, *parts: shaping.concat(parts, blobs.axis_of(layer, 0, parts[0].ndim)), (0,), _SEVERAL
     ),
     "Slice": _Kind(moving.slices, (0, 1, 2), outputs=_SEVERAL),
-    "Crop": _Kind(moving.crop, (9, 10, 11)),
+    "Crop": _Kind(moving.crop, (*range(12), 13, 14, 15, 19, 20, 21), _SEVERAL),
+    "CopyTo": _Kind(moving.copy_to, (0, 1, 2, 9, 11, 13), (2,)),
+    "Padding": _Kind(moving.padding, range(9)),
+    "Tile": _Kind(moving.tile, (0, 1, 2)),
+    "Flip": _Kind(lambda layer, x: shaping.flip(x, layer.array(0)), (0,)),
+    "ShuffleChannel": _Kind(moving.shuffle_channel, (0, 1)),
+    "PixelShuffle": _Kind(moving.pixel_shuffle, (0, 1)),
+    "Reorg": _Kind(moving.reorg, (0, 1)),
+    "DeepCopy": _Kind(lambda layer, x: x),
 }
-_INT8_IDS = {"InnerProduct": 8, "Gemm": 18, **dict.fromkeys(GATES, 8)}
 
 
 def unsupported(layer: Layer) -> str | None:
@@ -124,8 +124,6 @@ def unsupported(layer: Layer) -> str | None:
     kind, values = _KINDS.get(layer.kind), layer.values
     if kind is None:
         return layer.kind
-    if values.get(_INT8_IDS.get(layer.kind, -1)):
-        return f"{layer.kind} with int8 activations"
     if len(layer.inputs) not in kind.inputs or len(layer.outputs) not in kind.outputs:
         return f"{layer.kind} with {len(layer.inputs)} input(s) and {len(layer.outputs)} output(s)"
     if unknown := [key for key, value in values.items() if value and key not in kind.ids]:
@@ -133,10 +131,13 @@ def unsupported(layer: Layer) -> str | None:
     codes = {"UnaryOp": {*elementwise.UNARY}, "BinaryOp": {*elementwise.BINARY, *elementwise.SWAPPED}}
     if layer.kind in codes and layer.integer(0) not in codes[layer.kind]:
         return f"{layer.kind} with operation {values[0]}"
-    if layer.kind == "Gemm" and (not values.get(5) or values.get(10, 0) not in (-1, 0, 4)):
-        return "Gemm other than by constant weights with a bias per column"
-    if layer.kind == "Softmax" and values.get(0) and not values.get(1):
-        return "Softmax with an axis from before ncnn corrected it"
+    if layer.kind == "Interp" and values.get(0) == 3:
+        return "bicubic Interp"
+    if layer.kind == "Gemm" and values.get(13, 0) not in (0, 1):
+        return "Gemm with a result that is not float32"
+    axis, corrected = {"Softmax": (0, 1), "Reduction": (3, 5)}.get(layer.kind, (-1, -1))
+    if values.get(axis, 0) not in (0, []) and not values.get(corrected):
+        return f"{layer.kind} with an axis from before ncnn corrected it"
     return None
 
 

@@ -103,6 +103,8 @@ def _parameter(where: str, word: str) -> tuple[int, Any]:
     name, _, value = word.partition("=")
     if not _is_count(name.removeprefix("-")) or not value:
         raise mismatch(f"{where} is truncated or damaged", "id=value", repr(word[:40]))
+    if value[0] == '"' or (value[0].isalpha() and "(" in value):  # a size expression
+        return int(name), value.strip('"')
     key, items = int(name), [_number(item) for item in value.removesuffix(",").split(",")]
     if key > _COUNTED_ARRAY:
         return key, items if "," in value else items[0]

@@ -9,13 +9,23 @@ import numpy as np
 
 from tvm_rnn import limits
 from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.frontends.ncnn import blobs, convolutions
 from tvm_rnn.frontends.ncnn.param import Layer
 
 GATES = {"RNN": "h", "GRU": "rzn", "LSTM": "ifog"}
+# The parameter that says whether a layer has int8 weights.
+INT8_IDS = {
+    **dict.fromkeys(("Convolution", "ConvolutionDepthWise", "InnerProduct", *GATES), 8),
+    **dict.fromkeys(("Embed", "Gemm", "MultiHeadAttention"), 18),
+}
 _FLOAT_TAGS = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2"}
 _INT8_TAG = 0x000D4B38
 
 Arrays = dict[str, np.ndarray]
+
+
+def is_int8(layer: Layer) -> bool:
+    return layer.kind in INT8_IDS and bool(layer.integer(INT8_IDS[layer.kind]))
 
 
 def attach(layers: Sequence[Layer], path: Path, data: bytes) -> list[Layer]:
@@ -46,7 +56,8 @@ class _Reader:
         result = []
         for self.layer in layers:
             stored = _STORED.get(self.layer.kind)
-            result.append(replace(self.layer, arrays=stored(self.layer, self) if stored else {}))
+            with np.errstate(all="ignore"):
+                result.append(replace(self.layer, arrays=stored(self.layer, self) if stored else {}))
         if self.position != len(self.data):
             raise mismatch(f"{self.path} is too long for its .param file", f"{self.position} bytes", len(self.data))
         return result
@@ -70,6 +81,12 @@ class _Reader:
             return self.raw(*shape, dtype=_FLOAT_TAGS.get(tag, "i1")).astype(np.float32)
         return self.raw(256)[self.raw(*shape, dtype="u1")]
 
+    def scaled(self, weight: np.ndarray, *shape: int) -> np.ndarray:
+        """What int8 weights stand for. Their scales come next, and are for equal runs of the first axes."""
+        scales = self.raw(*shape).reshape(-1, 1)
+        steps = np.where(scales == 0, np.float32(0), 1 / scales)
+        return (weight.reshape(len(scales), -1) * steps).reshape(weight.shape)
+
 
 def _width(layer: Layer, key: int, rows: int) -> int:
     size = layer.integer(key, low=1)
@@ -86,23 +103,63 @@ def _embed(layer: Layer, reader: _Reader) -> Arrays:
     if layer.integer(2):
         arrays["bias"] = reader.raw(width)
     if int8:
-        with np.errstate(all="ignore"):
-            arrays["weight"] *= 1 / reader.raw()
+        arrays["weight"] = reader.scaled(arrays["weight"])
+    return arrays
+
+
+def _biased(layer: Layer, reader: _Reader, shape: Sequence[int], has_bias: int, scales: int) -> Arrays:
+    arrays = {"weight": reader.tagged(*shape, int8=is_int8(layer))}
+    if has_bias:
+        arrays["bias"] = reader.raw(shape[0])
+    if is_int8(layer):
+        arrays["weight"] = reader.scaled(arrays["weight"], scales)
+        reader.raw()  # the scale of its input, which we do not round
     return arrays
 
 
 def _inner_product(layer: Layer, reader: _Reader) -> Arrays:
     rows = layer.integer(0, low=1)
-    weight = reader.tagged(rows, _width(layer, 2, rows))
-    return {"weight": weight, "bias": reader.raw(rows)} if layer.integer(1) else {"weight": weight}
+    return _biased(layer, reader, [rows, _width(layer, 2, rows)], layer.integer(1), rows)
+
+
+def _convolution(layer: Layer, reader: _Reader) -> Arrays:
+    if convolutions.is_dynamic(layer):
+        return {}
+    groups, rows, taps = convolutions.groups(layer), layer.integer(0, low=1), convolutions.taps(layer)
+    _width(layer, 0, groups)
+    code, scales = layer.integer(8), rows
+    if code and layer.kind == "ConvolutionDepthWise":
+        if code not in (1, 2, 101, 102):
+            raise layer.wrong(8, "0, 1, 2, 101 or 102")
+        scales = groups if code % 100 == 1 else 1
+    arrays = _biased(layer, reader, [rows, _width(layer, 6, rows * math.prod(taps)), *taps], layer.integer(5), scales)
+    if code > 100:
+        reader.raw()  # the scale of its output
+    return arrays
 
 
 def _gemm(layer: Layer, reader: _Reader) -> Arrays:
-    rows, width = layer.integer(8, low=1), layer.integer(9, low=1)
-    arrays = {"weight": reader.tagged(rows, width) if layer.integer(3) else reader.tagged(width, rows).T}
-    if layer.integer(6) and layer.integer(10, low=-1) != -1:
-        arrays["bias"] = np.resize(reader.tagged(rows if layer.integer(10) else 1), rows)
+    """Both factors come with their depth last."""
+    arrays, int8 = {}, bool(layer.integer(18, high=3))
+    for name, flag, size, is_turned in ("a", 4, 7, layer.integer(2)), ("weight", 5, 8, not layer.integer(3)):
+        if layer.integer(flag, high=1):
+            shape = layer.integer(size, low=1), layer.integer(9, low=1)
+            arrays[name] = reader.tagged(*shape[::-1], int8=int8).T if is_turned else reader.tagged(*shape, int8=int8)
+    if layer.integer(6, high=1) and (code := layer.integer(10, low=-1, high=4)) != -1:
+        rows, columns = layer.integer(7), layer.integer(8)
+        arrays["c"] = reader.tagged(*([1], [rows, 1], [rows, 1], [rows, columns], [columns])[code])
+    for name in (name for name in ("a", "weight") if int8 and name in arrays):
+        arrays[name] = reader.scaled(arrays[name], len(arrays[name]) if name == "a" else 1)
     return arrays
+
+
+def _attention(layer: Layer, reader: _Reader) -> Arrays:
+    width, int8, arrays = layer.integer(0, low=1), bool(layer.integer(18, high=3)), {}
+    outer, key, value = _width(layer, 2, width), layer.integer(3, width, low=1), layer.integer(4, width, low=1)
+    shapes = {"weight": (width, outer), "key": (width, key), "value": (width, value), "out": (outer, width)}
+    for name, shape in shapes.items():
+        arrays |= {name: reader.tagged(*shape, int8=int8), f"{name}_bias": reader.raw(shape[0])}
+    return arrays | {name: reader.scaled(arrays[name], 1 if name == "out" else width) for name in shapes if int8}
 
 
 def _recurrent(layer: Layer, reader: _Reader) -> Arrays:
@@ -110,11 +167,15 @@ def _recurrent(layer: Layer, reader: _Reader) -> Arrays:
     units = layer.integer(3, width, low=1)
     rows = len(GATES[layer.kind]) * units
     arrays = {
-        "weight": reader.tagged(directions, rows, _width(layer, 1, directions * rows)),
+        "weight": reader.tagged(directions, rows, _width(layer, 1, directions * rows), int8=is_int8(layer)),
         "bias": reader.tagged(directions, 1 if layer.kind == "RNN" else 4, units),
-        "hidden": reader.tagged(directions, rows, width),
+        "hidden": reader.tagged(directions, rows, width, int8=is_int8(layer)),
     }
-    return arrays if units == width else arrays | {"projection": reader.tagged(directions, width, units)}
+    if units != width:
+        arrays["projection"] = reader.tagged(directions, width, units)
+    if is_int8(layer):
+        arrays |= {name: reader.scaled(arrays[name], directions, rows) for name in ("weight", "hidden")}
+    return arrays
 
 
 def _legacy_rnn(layer: Layer, reader: _Reader) -> Arrays:
@@ -133,8 +194,26 @@ def _memory_data(layer: Layer, reader: _Reader) -> Arrays:
     return {"data": (reader.raw if layer.integer(21, 1, high=1) else reader.tagged)(*layer.shape() or [1])}
 
 
-def _layer_norm(layer: Layer, reader: _Reader) -> Arrays:
-    return {name: reader.raw(layer.integer(0, low=1)) for name in ("gamma", "beta") if layer.integer(2, 1)}
+def _vectors(names: Sequence[str], size: int, flag: int | None = None) -> Callable[[Layer, _Reader], Arrays]:
+    """`size` and `flag` are ids of parameters. The flag is set by default."""
+    return lambda layer, reader: {
+        name: reader.raw(layer.integer(size, low=1)) for name in names if flag is None or layer.integer(flag, 1)
+    }
+
+
+def _batch_norm(layer: Layer, reader: _Reader) -> Arrays:
+    slope, mean, variance, bias = reader.raw(4, layer.integer(0, low=1))
+    deviation = np.sqrt(variance + np.float32(layer.real(1)))
+    gamma = slope / np.where(deviation == 0, np.float32(0.0001), deviation)
+    return {"gamma": gamma, "beta": bias - gamma * mean}
+
+
+def _scale(layer: Layer, reader: _Reader) -> Arrays:
+    if layer.integer(0, low=blobs.ABSENT) != blobs.ABSENT:
+        return _vectors(("gamma", "beta") if layer.integer(1) else ("gamma",), 0)(layer, reader)
+    if layer.integer(1):
+        raise layer.wrong(1, "0, as its scale is an input")
+    return {}
 
 
 _STORED: dict[str, Callable[[Layer, _Reader], Arrays]] = {
@@ -144,6 +223,16 @@ _STORED: dict[str, Callable[[Layer, _Reader], Arrays]] = {
     **dict.fromkeys(GATES, _recurrent),
     "LegacyRNN": _legacy_rnn,
     "MemoryData": _memory_data,
-    "LayerNorm": _layer_norm,
-    "PReLU": lambda layer, reader: {"slope": reader.raw(layer.integer(0, low=1))},
+    **dict.fromkeys(convolutions.FORMS, _convolution),
+    "MultiHeadAttention": _attention,
+    "BatchNorm": _batch_norm,
+    "Scale": _scale,
+    "Bias": _vectors(["beta"], 0),
+    "LayerNorm": _vectors(["gamma", "beta"], 0, flag=2),
+    "RMSNorm": _vectors(["gamma"], 0, flag=2),
+    "InstanceNorm": _vectors(["gamma", "beta"], 0, flag=2),
+    "GroupNorm": _vectors(["gamma", "beta"], 1, flag=3),
+    "Normalize": _vectors(["gamma"], 3),
+    "PReLU": _vectors(["slope"], 0),
+    "Padding": lambda layer, reader: {"values": reader.raw(layer.integer(6))} if layer.integer(6) else {},
 }
