@@ -1,10 +1,11 @@
 """Schedules a table lookup: one vectorised row per id."""
 
+import numpy as np
 from tvm import te, tirx
 
 from tvm_rnn.ops.linear import Lookup, table_row
 from tvm_rnn.schedules.lowering import lower, schedule_of, vectorize
-from tvm_rnn.schedules.precision import block_size, narrow
+from tvm_rnn.schedules.precision import block_size, narrow, shifted_table
 from tvm_rnn.schedules.product import WORTH_A_THREAD
 from tvm_rnn.schedules.routine import Arena, Functions, Index, Kernel, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
@@ -12,6 +13,9 @@ from tvm_rnn.schedules.settings import Settings
 
 def schedule(lookup: Lookup, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     width, constants = lookup.table.shape[1], Arena()
+    if settings.precision == "int8" and (shifted := shifted_table(lookup.table)):
+        table, shift = shifted
+        lookup = Lookup(table, np.full(width, shift) if lookup.bias is None else lookup.bias + shift)
     values, scales = narrow(lookup.table, settings.precision)
     row = te.placeholder((width,), str(values.dtype), "row")
     scale = None if scales is None else te.placeholder(scales.shape[1:], name="scale")

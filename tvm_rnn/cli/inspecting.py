@@ -1,5 +1,6 @@
 """`inspect`."""
 
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ def inspect(file: str, **options: Any) -> Report:
             for t in manifest[side]
         ]
         lines += [f"{side}:", *table(rows, "  ")] if rows else []
+    if fixed := [(t["name"], t["dtype"], reprlib.repr(t["value"])) for t in manifest.get("values", [])]:
+        lines += ["values:", *table(fixed, "  ")]
     return Report(manifest, lines + layer_lines(manifest))
 
 
@@ -30,7 +33,7 @@ def layer_lines(manifest: dict[str, Any]) -> list[str]:
 
 
 def _manifest_of_model(
-    file: str, target: Any, precision: str, threads: int, shapes: Any, keep_fp32: Any, log: Any
+    file: str, target: Any, precision: str | None, threads: int, shapes: Any, values: Any, keep_fp32: Any, log: Any
 ) -> dict[str, Any]:
     """What `build` would record. The compiler is imported only here, as a board may not have it."""
     from tvm_rnn import frontends
@@ -38,7 +41,7 @@ def _manifest_of_model(
 
     model = frontends.read(file)
     checked = options.checked_options(
-        options.choose_target(target, None), precision, threads, dict(shapes or {}), None, keep_fp32
+        options.choose_target(target, None), precision, threads, dict(shapes or {}), None, keep_fp32, dict(values or {})
     )
     with pipeline.explained(model, checked):
         return pipeline.prepare(model, checked, log).manifest

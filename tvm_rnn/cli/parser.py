@@ -1,6 +1,7 @@
 """The command line's grammar. Options have the names of the functions' arguments."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -65,6 +66,17 @@ def _shape(text: str) -> tuple[str, list[int]]:
     return name, list(map(int, parts))
 
 
+def _value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.rpartition("=")
+    try:
+        numbers = json.loads(f"[{value.lower()}]")
+    except (ValueError, RecursionError):
+        numbers = []
+    if not equals or not numbers:
+        raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, NAME=true or NAME=[NUMBER,...], found {text!r}")
+    return name, numbers[0] if len(numbers) == 1 else numbers
+
+
 def _pair(text: str) -> tuple[str, str]:
     output, equals, target = text.partition("=")
     if not equals:
@@ -81,7 +93,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "words": {"metavar": "WORD", "nargs": "*"},
     "-o --output": {"required": True, "metavar": "PATH", "help": "the file to write"},
     "--target": {"help": "host, aarch64, an LLVM core name or a TVM target (default: the device's, or host)"},
-    "--precision": {"default": "fp32", "help": "of the weights: fp32 (default), fp16 or int8"},
+    "--precision": {"help": "of the weights: fp32, fp16 or int8 (default: fp32, but int8 weights stay int8)"},
     "--keep-fp32": {
         **_MANY,
         "metavar": "LAYER",
@@ -89,6 +101,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "--threads": {"type": int, "default": 1},
     "--shapes": {**_MANY, "type": _shape, "metavar": "NAME=SIZE,...", "help": "fixes an input's free dimensions"},
+    "--values": {**_MANY, "type": _value, "metavar": "NAME=VALUE", "help": "fixes an input's value"},
     "--outputs": {**_MANY, "metavar": "NAME", "help": "keeps only these outputs"},
     "--os": {"help": "linux or android (default: the target's or the device's, or linux)"},
     "--log": {"metavar": "FOLDER", "help": "of tuning records (default: tuning_logs)"},
@@ -113,7 +126,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "--json": {"action": "store_true", "help": "prints the result as JSON"},
 }
-_COMPILING = "--target", "--precision", "--keep-fp32", "--threads", "--shapes", "--log"
+_COMPILING = "--target", "--precision", "--keep-fp32", "--threads", "--shapes", "--values", "--log"
 _COMMANDS = {
     "demo.demo": ("Pronounce words with a pretrained GRU on aarch64", "words", "--device"),
     "compiling.build": (

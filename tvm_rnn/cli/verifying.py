@@ -1,6 +1,7 @@
 """`verify`: a library's error against the model's own runtime, or else against our float32 build."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,10 @@ def verify(
     ]
     with tvm_rnn.load(library, device) as net:
         found = list(map(net.stream(carry).run, frames))
-    name, reference = source.reference() or (
-        "tvm_rnn's own float32 build for this machine",
-        _float32_build(source, manifest),
-    )
+    name, reference = _reference(source, manifest)
     expected = _run_reference(name, reference, manifest, frames, carry)
 
+    is_float32 = manifest["precision"] == "fp32" and not manifest.get("quantised")
     results, curves, failures = {}, {}, []
     for spec in manifest["outputs"]:
         key = spec["name"]
@@ -51,13 +50,7 @@ def verify(
             )
         results[key], curves[key] = _compare(ours, theirs, 0 if carry else _time_axis(spec["shape"], ours.shape))
         scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
-        limit = (
-            tolerance
-            if tolerance is not None
-            else _FP32_TOLERANCE * scale
-            if manifest["precision"] == "fp32"
-            else np.finfo(float).max
-        )
+        limit = tolerance if tolerance is not None else _FP32_TOLERANCE * scale if is_float32 else np.finfo(float).max
         if not results[key]["max_error"] <= limit:
             failures.append(f"the largest error of {key!r}, {results[key]['max_error']:.3g}, exceeds {limit:.3g}")
     if plot:
@@ -90,12 +83,29 @@ def _frames(arrays: Arrays) -> list[Arrays]:
     return [dict(zip(arrays, frame, strict=True)) for frame in zip(*arrays.values(), strict=True)]
 
 
+def _reference(model: Model, manifest: Mapping[str, Any]) -> tuple[str, Callable[[Arrays], Arrays]]:
+    """It takes the library's inputs. The model's own runtime is given the fixed ones too."""
+    if not (own := model.reference()):
+        return "tvm_rnn's own float32 build for this machine", _float32_build(model, manifest)
+
+    def run(inputs: Arrays) -> Arrays:
+        sizes = all_sizes(manifest, {name: array.shape for name, array in inputs.items()})
+        fixed = {
+            spec["name"]: np.full([sizes.get(dim, dim) for dim in spec["shape"]], spec["value"], spec["dtype"])
+            for spec in manifest.get("values", [])
+        }
+        return own[1](inputs | fixed)
+
+    return own[0], run
+
+
 def _float32_build(model: Model, manifest: Mapping[str, Any]) -> Callable[[Arrays], Arrays]:
-    fixed = {
-        spec["name"]: spec["shape"] for spec in manifest["inputs"] if all(isinstance(d, int) for d in spec["shape"])
-    }
-    with scratch_folder() as folder:
-        return tvm_rnn.load(tvm_rnn.build(model, Path(folder, "reference.so"), shapes=fixed)).run
+    fixed = manifest.get("values", [])
+    shapes = {s["name"]: s["shape"] for s in manifest["inputs"] + fixed if all(isinstance(d, int) for d in s["shape"])}
+    values = {spec["name"]: np.array(spec["value"], spec["dtype"]) for spec in fixed}
+    with scratch_folder() as folder, warnings.catch_warnings(action="ignore"):  # the user's own build has warned
+        path = tvm_rnn.build(model, Path(folder, "reference.so"), precision="fp32", shapes=shapes, values=values)
+        return tvm_rnn.load(path).run
 
 
 def _run_reference(

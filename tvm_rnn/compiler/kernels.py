@@ -1,5 +1,6 @@
 """Schedules every call of a program, with the tuning record that fits it or else the defaults."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +11,18 @@ from tvm_rnn.compiler.options import Options
 from tvm_rnn.compiler.program import Buffer, FusedCall, OperatorCall, Program, Statement
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.model.sizes import simplified
-from tvm_rnn.ops.base import Shape
+from tvm_rnn.ops.base import Operator, Shape, TuningKey
+from tvm_rnn.ops.linear import Linear, Lookup
+from tvm_rnn.ops.recurrent import Recurrent
 from tvm_rnn.schedules import operators
+from tvm_rnn.schedules.precision import fits_int8, shifted_table
 from tvm_rnn.schedules.routine import Arena, Functions, Signature
 from tvm_rnn.schedules.settings import Choices, Settings
 
 Logs = Sequence[Sequence[records.Record]]  # searched in order
+
+# Callers' programs may hold these names for unnamed layers. They tell a layer's kind, but not which one it is.
+_GENERATED_NAME = re.compile(r"(conv[123]d(_transpose)?|matmul|take)_[lg]v\d*")
 
 
 class Invocation(NamedTuple):
@@ -34,43 +41,74 @@ class Scheduled:
     spaces: list[Mapping[str, Sequence[int | str]]] = field(default_factory=list)  # each layer's options
 
 
-def workload(call: OperatorCall, options: Options) -> records.Workload | None:
-    """The key of a call's tuning records, if it has anything to tune."""
-    if (key := call.operator.tuning_key) is None:
-        return None
+def workloads(program: Program, options: Options) -> dict[OperatorCall, records.Workload]:
+    """The key of the tuning records of each call that has anything to tune."""
+    keys = {call: key for call in program.calls if (key := call.operator.tuning_key)}
+    kept = _kept_in_fp32(keys, options.keep_fp32)
+
+    def precision(call: OperatorCall) -> str:
+        if call.label.name in kept:
+            return "fp32"
+        return options.precision or ("int8" if program.graph.is_quantised and _is_int8(call.operator) else "fp32")
+
+    return {call: _workload(call, key, precision(call), options) for call, key in keys.items()}
+
+
+def _is_int8(operator: Operator) -> bool:
+    """Whether int8 holds all of a layer's matrices as they are."""
+    if isinstance(operator, Lookup):
+        return fits_int8(operator.table) or shifted_table(operator.table) is not None
+    if isinstance(operator, Recurrent):
+        products = [cell.input for cell in operator.cells if cell.input]
+        products += [phase.dense for cell in operator.cells for phase in cell.phases()]
+        return all(map(_is_int8, products))
+    return isinstance(operator, Linear) and fits_int8(operator.weight)
+
+
+def _workload(call: OperatorCall, key: TuningKey, precision: str, options: Options) -> records.Workload:
     steps, batch = call.sizes[0], call.sizes[-1] if key.batched else None
     return {
         "operator": key.kind,
         "widths": key.widths,
         "batch": "any" if not isinstance(batch, int) else "one" if batch <= 1 else "few" if batch < 8 else "many",
         "single_step": isinstance(steps, int) and steps <= 1,
-        "precision": "fp32" if call.label.name in options.keep_fp32 else options.precision,
+        "precision": precision,
         "threads": options.threads,
         "core": options.target.core,
     }
 
 
-def check_keep_fp32(program: Program, options: Options) -> None:
-    names = [call.label.name for call in program.calls if call.operator.tuning_key]
-    for name in options.keep_fp32:
-        if name not in names:
-            raise mismatch("a layer in keep_fp32", one_of(dict.fromkeys(names)), repr(name))
+def _kept_in_fp32(keys: Mapping[OperatorCall, TuningKey], given: Sequence[str]) -> set[str]:
+    names, kept = dict.fromkeys(call.label.name for call in keys), set(given)
+    for name in (name for name in given if name not in names):
+        if not _GENERATED_NAME.fullmatch(name):
+            raise mismatch("a layer in keep_fp32", one_of(names), repr(name))
+        kind = "embedding" if name.startswith("take") else "dense"
+        meant = dict.fromkeys(call.label.name for call, key in keys.items() if key.kind == kind)
+        warnings.warn(
+            f"no layer is called {name!r} any more, so keep_fp32 keeps all that it could mean: "
+            f"{', '.join(map(repr, meant)) or 'none'}. Pass the names that you want, as `inspect` lists them",
+            stacklevel=2,
+        )
+        kept.update(meant)
+    return kept
 
 
 def schedule(program: Program, options: Options, logs: Logs) -> Scheduled:
-    check_keep_fp32(program, options)
-    result = Scheduled()
+    result, keys = Scheduled(), workloads(program, options)
     for statement in program.walk():
         if isinstance(statement, OperatorCall):
-            result.invocations[statement] = _operator(statement, options, logs, result)
+            result.invocations[statement] = _operator(statement, keys.get(statement), options, logs, result)
         elif isinstance(statement, FusedCall):
             function, sizes = formulas.kernel(statement, options.target.machine)
             result.invocations[statement] = Invocation(result.functions.add("fused", function, True).name_hint, sizes)
     return result
 
 
-def _operator(call: OperatorCall, options: Options, logs: Logs, result: Scheduled) -> Invocation:
-    name, key = call.label.name, workload(call, options)
+def _operator(
+    call: OperatorCall, key: records.Workload | None, options: Options, logs: Logs, result: Scheduled
+) -> Invocation:
+    name = call.label.name
     record = next(filter(None, (records.best(log, key) for log in logs)), None) if key else None
     choices = Choices(record.choices if record else {})
     settings = Settings(options.target.machine, key["precision"] if key else "fp32", options.threads, choices)

@@ -1,5 +1,6 @@
 """The options that `build` and `tune` share, checked once."""
 
+import reprlib
 import sys
 from collections.abc import Mapping
 from contextlib import closing
@@ -20,25 +21,33 @@ MOST_THREADS = 64
 @dataclass(frozen=True)
 class Options:
     target: targets.Target
-    precision: str = "fp32"
+    precision: str | None = None  # as the model stores its weights
     threads: int = 1
     shapes: Shapes = field(default_factory=dict)
     outputs: list[str] | None = None
     keep_fp32: list[str] = field(default_factory=list)
+    values: Mapping[str, Any] = field(default_factory=dict)  # as given: their types are the model's to say
 
 
 def checked_options(
-    target: targets.Target, precision: Any, threads: Any, shapes: Any, outputs: Any = None, keep_fp32: Any = None
+    target: targets.Target,
+    precision: Any,
+    threads: Any,
+    shapes: Any,
+    outputs: Any = None,
+    keep_fp32: Any = None,
+    values: Any = None,
 ) -> Options:
     if not _is_count(threads := arguments.scalar(threads), MOST_THREADS):
         raise mismatch("threads", f"a whole number from 1 to {MOST_THREADS}", repr(threads))
-    precision = arguments.option("precision", precision, PRECISIONS)
+    precision = None if precision is None else arguments.option("precision", precision, PRECISIONS)
     if precision == "fp16" and target.architecture == "x86_64" and "f16c" not in target.features:
         raise mismatch("the target of an fp16 library", "one with F16C", target.core)
     outputs = _names("outputs", outputs)
     if outputs == []:
         raise mismatch("outputs", "at least one name", "none")
-    return Options(target, precision, threads, _shapes(shapes), outputs, _names("keep_fp32", keep_fp32) or [])
+    shapes, keep_fp32 = _shapes(shapes), _names("keep_fp32", keep_fp32) or []
+    return Options(target, precision, threads, shapes, outputs, keep_fp32, _values(values, shapes))
 
 
 def choose_target(target: Any, device: str | None, os: Any = None, cluster: str | None = None) -> targets.Target:
@@ -75,6 +84,21 @@ def _shapes(shapes: Any) -> Shapes:
                 f"the shape of {name!r} in shapes", f"whole numbers from 1 to {limits.TENSOR_ELEMENTS:,}", repr(shape)
             )
     return checked
+
+
+def _values(values: Any, shapes: Shapes) -> dict[str, Any]:
+    if values is not None and not isinstance(values, Mapping):
+        raise mismatch("values", "a dict from input names to numbers or arrays", type(values).__name__)
+    for name, value in (values or {}).items():
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf" or not array.size:
+            raise mismatch(f"the value of {name!r} in values", "a number or an array of numbers", reprlib.repr(value))
+        if array.ndim and shapes.get(name, array.shape) != array.shape:
+            raise mismatch(f"the shape of {name!r} in values", f"{list(shapes[name])} as in shapes", list(array.shape))
+    return dict(values or {})
 
 
 def _names(argument: str, names: Any) -> list[str] | None:

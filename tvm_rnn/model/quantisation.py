@@ -13,12 +13,22 @@ from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.sizes import equals
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import replaced
+from tvm_rnn.ops.movement import Gather
 
 
 def dequantise(x: Tensor, scale: Any, zero_point: Any, axis: int = 0, block: int = 0) -> Tensor:
     """As float32."""
     x.graph.is_quantised = True
+    rows, is_uniform = x.made_by(Gather), all(value is None or _is_one_number(value) for value in (scale, zero_point))
+    if rows and is_uniform and rows.operands[0].array is not None:  # a table of real numbers makes an embedding layer
+        table = dequantise(rows.operands[0], scale, zero_point)
+        with x.graph.labelled(*rows.label):
+            return x.graph.apply(rows.op, [table, *rows.operands[1:]], x.shape)
     return centred(x, zero_point, axis, block) * _spread(scale, x, axis, block)
+
+
+def _is_one_number(value: Any) -> bool:
+    return equals(shaping.elements(value), 1) if isinstance(value, Tensor) else np.size(value) == 1
 
 
 def centred(x: Tensor, zero_point: Any, axis: int = 0, block: int = 0, dtype: str = "float32") -> Tensor:
@@ -33,7 +43,7 @@ def quantise(x: Tensor, scale: Any, zero_point: Any, dtype: str, axis: int = 0, 
     """Halves round to even, and what does not fit saturates."""
     graph = x.graph
     if dtype not in ("int8", "uint8", "int16", "uint16", "int32"):
-        raise UnsupportedError(f"to {dtype}")
+        raise UnsupportedError(f"with {dtype} values")
     graph.is_quantised = True
     steps = graph.map("round", graph.cast(x, "float32") / _spread(scale, x, axis, block))
     steps = steps if zero_point is None else steps + _spread(zero_point, x, axis, block)
@@ -45,7 +55,7 @@ def _spread(value: Any, x: Tensor, axis: int, block: int, dtype: str = "float32"
     """A scale or zero point, ready to broadcast against x."""
     graph = x.graph
     value = graph.cast(value, dtype) if isinstance(value, Tensor) else graph.constant(value, dtype)
-    if equals(shaping.elements(value), 1):
+    if _is_one_number(value):
         return shaping.reshape(value, [])
     size = x.shape[axis := shaping.axis_in(x.ndim, axis)]
     if not block:

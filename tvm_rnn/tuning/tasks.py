@@ -1,7 +1,7 @@
 """The kernels of a model that can be tuned, each as a model of its own."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,7 @@ class Task:
 
     def __init__(self, call: OperatorCall, workload: records.Workload, options: Options) -> None:
         self.name, self.workload, self._operator = call.label.name, workload, call.operator.specimen()
-        kept = [name for name in options.keep_fp32 if name == self.name]
-        self._options = replace(options, shapes={}, outputs=None, keep_fp32=kept)
+        self._options = Options(options.target, workload["precision"], options.threads)
         self.sizes: dict[str, Any] = {
             name: size if isinstance(size, int) and size > 0 and (size <= _MOST_FIXED or name == "batch") else name
             for name, size in zip(self._operator.sizes, call.sizes, strict=True)
@@ -80,9 +79,6 @@ class Task:
 def tasks_of(model: Model, options: Options) -> list[Task]:
     """The heaviest first."""
     tasks: dict[str, Task] = {}
-    program = pipeline.program_of(model, options)
-    kernels.check_keep_fp32(program, options)
-    for call in program.calls:
-        if workload := kernels.workload(call, options):
-            tasks.setdefault(str(workload), Task(call, workload, options)).count(call)
+    for call, workload in kernels.workloads(pipeline.program_of(model, options), options).items():
+        tasks.setdefault(str(workload), Task(call, workload, options)).count(call)
     return sorted(tasks.values(), key=lambda task: -task.work)

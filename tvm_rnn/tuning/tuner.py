@@ -36,9 +36,10 @@ def tune(
     seconds: float = 120,
     *,
     target: Any = None,
-    precision: str = "fp32",
+    precision: str | None = None,
     threads: int = 1,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    values: Mapping[str, Any] | None = None,
     keep_fp32: Sequence[str] | None = None,
     log: str | PathLike[str] | None = None,
     cluster: str | None = None,
@@ -52,7 +53,7 @@ def tune(
     device = "local" if device is None else device
     folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
     options = checked_options(
-        choose_target(target, device, cluster=cluster), precision, threads, shapes, None, keep_fp32
+        choose_target(target, device, cluster=cluster), precision, threads, shapes, None, keep_fp32, values
     )
     estimated = device.partition(":")[0] == "emulator"
     with explained(model, options):

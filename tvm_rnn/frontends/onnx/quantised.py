@@ -1,6 +1,113 @@
-"""ONNX operators."""
+"""ONNX's quantised operators, and those that ONNX Runtime adds."""
 
 from collections.abc import Callable
 from typing import Any
 
-CONVERTERS: dict[str, Callable[..., Any]] = {}
+import onnx
+
+from tvm_rnn.frontends.onnx import recurrent, windows
+from tvm_rnn.frontends.onnx.node import OnnxNode, dtype_of
+from tvm_rnn.model import arithmetic, products, reducing, shaping
+from tvm_rnn.model.quantisation import centred, dequantise, quantise
+from tvm_rnn.model.tensor import Tensor
+
+
+def _layout(node: OnnxNode) -> tuple[int, int]:
+    return node.get("axis", 1), node.get("block_size", 0)
+
+
+def _quantize(node: OnnxNode) -> Tensor:
+    dtype = node[2].dtype if node[2] else dtype_of(node.get("output_dtype") or onnx.TensorProto.UINT8)
+    return quantise(node[0], node[1], node[2], dtype, *_layout(node))
+
+
+def _dequantize(node: OnnxNode) -> Tensor:
+    y = dequantise(node[0], node[1], node[2], *_layout(node))
+    return node.graph.cast(y, dtype_of(node.get("output_dtype") or onnx.TensorProto.FLOAT))
+
+
+def _dynamic_quantize(node: OnnxNode) -> list[Tensor]:
+    x = node[0]
+    low = arithmetic.clip(reducing.reduce(x, "minimum", range(x.ndim)), None, 0)
+    high = arithmetic.clip(reducing.reduce(x, "maximum", range(x.ndim)), 0)
+    scale = arithmetic.where(arithmetic.equal(high, low), 1, (high - low) / 255)
+    zero_point = quantise(-low, scale, None, "uint8")
+    return [quantise(x, scale, zero_point, "uint8"), scale, zero_point]
+
+
+def _factor(x: Tensor, scale: Tensor | None, zero_point: Tensor | None, axis: int) -> Tensor:
+    """A factor of a matrix product, in int32 if it has no scale. A vector of either runs along `axis`."""
+    graph, dtype = x.graph, "float32" if scale else "int32"
+    graph.is_quantised = True
+
+    def spread(value: Tensor) -> Tensor:
+        value = graph.cast(value, dtype)
+        return shaping.along(value, axis, x.ndim) if value.ndim == 1 and x.ndim > 1 else value
+
+    y = graph.cast(x, dtype) - spread(zero_point) if zero_point else graph.cast(x, dtype)
+    return y * spread(scale) if scale else y
+
+
+def _matmul_integer(node: OnnxNode) -> Tensor:
+    return products.matmul(_factor(node[0], None, node[2], -2), _factor(node[1], None, node[3], -1))
+
+
+def _qlinear_matmul(node: OnnxNode) -> Tensor:
+    y = products.matmul(_factor(node[0], node[1], node[2], -2), _factor(node[3], node[4], node[5], -1))
+    return quantise(y, node[6], node[7], node[7].dtype, -2)
+
+
+def _matmul_integer_to_float(node: OnnxNode) -> Tensor:
+    y = products.matmul(_factor(node[0], node[2], node[4], -2), _factor(node[1], node[3], node[5], -1))
+    return y + node[6] if node[6] else y
+
+
+def _dynamic_matmul(node: OnnxNode) -> Tensor:
+    y = products.matmul(node[0], _factor(node[1], node[2], node[3], -1))
+    return y + node[4] if node[4] else y
+
+
+def _as(operator: str, node: OnnxNode, inputs: list[Any]) -> OnnxNode:
+    """A plain operator with this node's attributes."""
+    proto = onnx.NodeProto(op_type=operator, attribute=node.proto.attribute, output=node.proto.output)
+    return OnnxNode(node.graph, proto, node.opset, inputs)
+
+
+def _conv_integer(node: OnnxNode) -> Tensor:
+    node.graph.is_quantised = True
+    x, weight = centred(node[0], node[2], 1, dtype="int32"), centred(node[1], node[3], 0, dtype="int32")
+    return windows.CONVERTERS["Conv"](_as("Conv", node, [x, weight]))
+
+
+def _qlinear_conv(node: OnnxNode) -> Tensor:
+    x, weight = dequantise(node[0], node[1], node[2], 1), dequantise(node[3], node[4], node[5])
+    bias = node[8] and dequantise(node[8], node[1] * node[4], None)
+    y = windows.CONVERTERS["Conv"](_as("Conv", node, [x, weight, bias]))
+    return quantise(y, node[6], node[7], node[7].dtype, 1)
+
+
+def _dynamic_lstm(node: OnnxNode) -> list[Tensor]:
+    """Weights are [directions, inputs, gates' units], with a scale for each direction or for each of its columns."""
+
+    def weights(x: Tensor, *parameters: Tensor) -> Tensor:
+        scale, zero_point = (shaping.reshape(each, [x.shape[0], 1, -1]) for each in parameters)
+        return shaping.transpose(_factor(x, scale, zero_point, -1), [0, 2, 1])
+
+    w, r = weights(node[1], node[8], node[9]), weights(node[2], node[10], node[11])
+    return recurrent.convert(_as("LSTM", node, [node[0], w, r, *node.inputs[3:8]]))
+
+
+CONVERTERS: dict[str, Callable[..., Any]] = {
+    "ConvInteger": _conv_integer,
+    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _dynamic_quantize,
+    "MatMulInteger": _matmul_integer,
+    "QLinearConv": _qlinear_conv,
+    "QLinearMatMul": _qlinear_matmul,
+    "QuantizeLinear": _quantize,
+    "com.microsoft.DequantizeLinear": _dequantize,
+    "com.microsoft.DynamicQuantizeLSTM": _dynamic_lstm,
+    "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
+    "com.microsoft.MatMulIntegerToFloat": _matmul_integer_to_float,
+    "com.microsoft.QuantizeLinear": _quantize,
+}
