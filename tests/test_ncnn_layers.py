@@ -12,6 +12,7 @@ import tvm_rnn
 from tvm_rnn.model.graph import Graph
 
 SHAPES = {"v": (4,), "m": (4, 7), "n": (7, 4), "s": (4, 4), "x": (4, 6, 7), "z": (4, 3, 4, 5), "k": (2, 4, 2, 3)}
+SHAPES["u"] = (30,)
 
 
 def positive(count):
@@ -57,6 +58,7 @@ TABLES = {
         convolution("Deconvolution1D m", 4, 3, rest="3=2 2=2 18=1"),
         convolution("DeconvolutionDepthWise1D m", 1, 3, rest="3=2 4=-233 20=14 7=4"),
         convolution("Deconvolution3D z", 4, 2, 1, 2, rest="23=2 20=1"),
+        convolution("DeconvolutionDepthWise3D z", 2, 2, 2, 2, rest="3=2 4=-234 25=9 26=7 27=5 7=2"),
         ("Convolution x k: 19=1 4=1",),
         ("DeconvolutionDepthWise x z: 28=1 7=2",),
     ],
@@ -70,6 +72,9 @@ TABLES = {
         *((f"Interp x: {rest}",) for rest in ("0=1 1=1.5 2=2.3", "0=2 3=4 4=9", "0=2 3=9 4=4 6=1")),
         ('Interp x m: 0=1 9="*(1w,2),+(0h,1)"',),
         ("Interp x n: 0=2 5=1",),
+        ("Interp x n: 0=1 5=1",),
+        ("Spectrogram u: 0=8 3=5 4=1 7=2",),
+        ("Spectrogram u: 0=6 1=1 2=4 4=2 5=0 7=1 8=0",),
         ("Interp m: 0=2 2=2.0",),
         ("Interp v: 0=1 3=2 4=3",),
     ],
@@ -203,7 +208,8 @@ def test_size_expressions_follow_a_free_length(tmp_path, compiled):
         Input -> x
         Permute x -> turned 0=1
         Convolution1D turned -> y 0=2 1=1 6=6
-        Split y -> a b c
+        Split y -> a b c d
+        Squeeze d -> kept -23303=1,1
         Crop a -> half 19="//(0w,2)" 20="-(0w,1)" 21="1"
         Interp b -> longer 0=1 9="ceil(*(0w,1.5))"
         Deconvolution1D c -> wider 0=1 1=3 3=2 4=1 6=6
@@ -237,6 +243,7 @@ def test_the_older_reshape_goes_by_way_of_channels_last(tmp_path):
         (("Reshape x: 0=-1 1=4 12=0 13=0",), "a size of 1"),
         (attention("MultiHeadAttention n", "7=1"), "with parameter 7"),
         (convolution("Convolution x", 4, 1, 1, rest="4=-233 14=1"), "the pads of"),
+        (("Pooling m: 4=1",), "3 axes"),
         (("Bias x: 0=1", raw(1)), r"weights of shape \[4\]"),
     ],
 )

@@ -10,6 +10,7 @@ from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim
 
 ABSENT = -233
+PAD_MODES = ("constant", "edge", "reflect")
 AXES = {1: "w", 2: "hw", 3: "chw", 4: "cdhw"}  # by rank
 
 

@@ -122,5 +122,5 @@ def _cut(layer: Layer, x: Tensor, spans: list[Window]) -> list[Window]:
             cut = simplified((x.shape[axis + 1] - 1) * w.stride + w.span + extras[axis] - wanted[axis])
             x.graph.require(cut >= 0, f"expected an input that gives at least {wanted[axis]} elements")
             less, more = simplified(cut // 2), simplified(cut - cut // 2)
-            pads[axis] = (less, more) if code == _MORE_AFTER or (rank, axis) == (3, 0) else (more, less)
+            pads[axis] = (less, more) if code == _MORE_AFTER else (more, less)
     return [Window(*w[:3], pair[0], pair[1] - extra) for w, pair, extra in zip(spans, pads, extras, strict=True)]

@@ -86,9 +86,9 @@ def _applied(graph: Graph, name: str, *values: Any) -> Any:
         if function := (exact | {key: _UNARY[key] for key in ("neg", "square")}).get(name):
             return simplified(function(*values))
     size, factor = (b, a) if isinstance(a, float) else (a, b)
-    if name == "*" and isinstance(factor, float) and not isinstance(size, _Ratio):
-        if (ratio := Fraction(factor)).denominator <= _FINEST_EXACT_FACTOR:
-            return _Ratio(size * ratio.numerator, ratio.denominator)
+    is_scaling = name == "*" and isinstance(factor, float) and not isinstance(size, _Ratio)
+    if is_scaling and (ratio := Fraction(factor)).denominator <= _FINEST_EXACT_FACTOR:
+        return _Ratio(size * ratio.numerator, ratio.denominator)
     raise FreeSizeError(f"{name!r} in its size expression needs fixed sizes")
 
 

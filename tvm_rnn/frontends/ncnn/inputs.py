@@ -37,6 +37,8 @@ def _spec(layers: Sequence[Layer], blob: str, stated: list[int], reach: int = _F
     for layer, position in direct:
         if layer.kind == "Embed":
             return Spec([steps], "int64")
+        if layer.kind == "Spectrogram":
+            return Spec(["samples"])
         if layer.kind == "LegacyRNN":
             return Spec([steps] if position else [steps, layer.arrays["weight_xh"].shape[1]])
         if layer.kind in GATES:

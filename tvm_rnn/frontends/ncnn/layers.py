@@ -9,6 +9,7 @@ from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn import blobs, convolutions, elementwise, matrices, moving, sampling, statistics
 from tvm_rnn.frontends.ncnn.param import Layer
+from tvm_rnn.frontends.ncnn.spectrogram import spectrogram
 from tvm_rnn.frontends.ncnn.weights import GATES
 from tvm_rnn.model import conventions, products, reducing, shaping
 from tvm_rnn.model.graph import Graph
@@ -83,6 +84,7 @@ _KINDS = {
     **{kind: _Kind(convolutions.convolve, form.ids, (1, 2, 3)) for kind, form in convolutions.FORMS.items()},
     **{kind: _Kind(sampling.pool, sampling.pool_ids(rank)) for kind, rank in sampling.POOL_RANKS.items()},
     "Interp": _Kind(sampling.interp, (*range(7), 9), _SEVERAL),
+    "Spectrogram": _Kind(spectrogram, range(9)),
     "Softmax": _Kind(lambda layer, x: reducing.softmax(x, [blobs.axis_of(layer, 0, x.ndim)]), (0, 1)),
     "CumulativeSum": _Kind(lambda layer, x: reducing.running_sum(x, blobs.axis_of(layer, 0, x.ndim)), (0,)),
     "Reduction": _Kind(statistics.reduction, range(6)),
@@ -137,7 +139,7 @@ def unsupported(layer: Layer) -> str | None:
         return "Gemm with a result that is not float32"
     axis, corrected = {"Softmax": (0, 1), "Reduction": (3, 5)}.get(layer.kind, (-1, -1))
     if values.get(axis, 0) not in (0, []) and not values.get(corrected):
-        return f"{layer.kind} with an axis from before ncnn corrected it"
+        return f"{layer.kind} with an axis from before ncnn corrected it, which a current converter mends"
     return None
 
 

@@ -40,13 +40,23 @@ def reshape(layer: Layer, x: Tensor, *others: Tensor) -> Tensor:
 
 
 def squeeze(layer: Layer, x: Tensor) -> Tensor:
-    """An axis that is not of size 1 stays. A free one that is singled out must be 1 in every call."""
+    """An axis that is not of size 1 stays."""
     flagged = [axis for axis, name in enumerate(AXES[x.ndim]) if layer.integer(_SIZE_IDS[name])]
     axes = shaping.axes_in(x.ndim, layer.array(3)) or flagged
-    for axis in axes if layer.array(3) or len(axes) == 1 else ():
-        if x.graph.facts.settled(is_equal(x.shape[axis], 1)) is not False:
-            x.graph.equate(1, x.shape[axis], f"expected {text(x.shape[axis])} to be 1, or else `shapes` when building")
-    return blobs.with_an_axis(shaping.squeeze(x, [axis for axis in axes if shaping.has_one(x, axis)]))
+    goes = _is_taken_for_one if layer.array(3) or len(axes) == 1 else shaping.has_one
+    return blobs.with_an_axis(shaping.squeeze(x, [axis for axis in axes if goes(x, axis)]))
+
+
+def _is_taken_for_one(x: Tensor, axis: int) -> bool:
+    """A free width is taken to be a length, and any other free size to be 1. Each call checks that."""
+    size = x.shape[axis]
+    if isinstance(answer := x.graph.facts.settled(is_equal(size, 1)), bool):
+        return answer
+    if axis == x.ndim - 1:
+        x.graph.require(size > 1, f"expected {text(size)} to be more than 1: otherwise build with `shapes`")
+        return False
+    x.graph.equate(1, size, f"expected {text(size)} to be 1: otherwise build with `shapes`")
+    return True
 
 
 def expand_dims(layer: Layer, x: Tensor) -> Tensor:
@@ -56,6 +66,8 @@ def expand_dims(layer: Layer, x: Tensor) -> Tensor:
 
 
 def permute(layer: Layer, x: Tensor) -> Tensor:
+    if x.ndim == 1:
+        return x
     orders = list(permutations(range(x.ndim)))
     return shaping.transpose(x, orders[layer.integer(0, high=len(orders) - 1)])
 
@@ -123,7 +135,7 @@ def copy_to(layer: Layer, x: Tensor, part: Tensor) -> Tensor:
 
 def padding(layer: Layer, x: Tensor) -> Tensor:
     amounts = [(0, 0), *((layer.integer(key), layer.integer(key + 1)) for key in (7, 0, 2))][-x.ndim :]
-    mode = ("constant", "edge", "reflect")[layer.integer(4, high=2)]
+    mode = blobs.PAD_MODES[layer.integer(4, high=2)]
     y = shaping.pad(x, amounts, mode, layer.real(5))
     if mode != "constant" or x.ndim < 3 or not (values := blobs.stored(layer, "values", x)):
         return y

@@ -21,6 +21,8 @@ def pool_ids(rank: int) -> list[int]:
 
 def pool(layer: Layer, x: Tensor) -> Tensor:
     rank, is_mean = POOL_RANKS[layer.kind], layer.integer(0, high=1)
+    if x.ndim <= rank:  # what ncnn makes of fewer depends on the processor
+        raise mismatch(f"the input of {layer}", f"{rank + 1} axes, which a Reshape before it can give", x.ndim)
     x, axes = blobs.viewed(x, blobs.AXES[rank + 1]), range(1, rank + 1)
     taps, strides, befores, afters, counts = (keys[-rank:] for keys in _POOL_IDS)
     if layer.integer(4):
@@ -74,7 +76,7 @@ def interp(layer: Layer, x: Tensor, *others: Tensor) -> Tensor:
         return x
     for axis in axes:
         if layer.integer(0, low=1, high=2) == 1:
-            scale = None if listed or stated[axis] else scales[axis]
+            scale = None if listed or others or stated[axis] else scales[axis]
             x = windows.resize(x, axis, new[axis], scale, "asymmetric_by_step", "floor")
         else:
             coordinates = "align_corners" if layer.integer(6) else "half_pixel_by_step"

@@ -69,7 +69,8 @@ def layer_norm(layer: Layer, x: Tensor) -> Tensor:
         x.graph.equate(size, product(x.shape[-count:]), message)
     y = reducing.normalized(x, range(-count, 0), layer.real(1, 0.001), centred=layer.kind == "LayerNorm")
     gamma, beta = (blobs.stored(layer, name, x) for name in ("gamma", "beta"))
-    return reducing.affine(y, *(v and shaping.reshape(v, x.shape[-count:]) for v in (gamma, beta)))
+    shape = x.shape[-count:]
+    return reducing.affine(y, gamma and shaping.reshape(gamma, shape), beta and shaping.reshape(beta, shape))
 
 
 def _may_be(x: Tensor, count: int, size: int) -> bool:

@@ -154,7 +154,7 @@ def _gemm(layer: Layer, reader: _Reader) -> Arrays:
 
 
 def _attention(layer: Layer, reader: _Reader) -> Arrays:
-    width, int8, arrays = layer.integer(0, low=1), bool(layer.integer(18, high=3)), {}
+    width, int8, arrays = layer.integer(0, low=1), bool(layer.integer(18, high=3)), Arrays()
     outer, key, value = _width(layer, 2, width), layer.integer(3, width, low=1), layer.integer(4, width, low=1)
     shapes = {"weight": (width, outer), "key": (width, key), "value": (width, value), "out": (outer, width)}
     for name, shape in shapes.items():
