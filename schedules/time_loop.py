@@ -24,6 +24,7 @@ from tvm_rnn.schedules.routine import (
     index,
     select,
     smaller,
+    stored_type,
 )
 from tvm_rnn.schedules.settings import Settings
 
@@ -73,7 +74,7 @@ class _Group:
     ) -> None:
         self.layer, self.code, self.backwards = layer, code, back
         routine = self.routine = Routine(functions)
-        self.inputs = {name: routine.pointer(port.dtype) for name, port in layer.inputs(0, 0).items()}
+        self.inputs = {name: routine.pointer(stored_type(port.dtype)) for name, port in layer.inputs(0, 0).items()}
         self.outputs = {name: routine.pointer() for name in signature.outputs}
         self.sequences = {name: tensor for name, tensor in self.outputs.items() if name in layer.sequences}
         constants, self.scratch = routine.pointer("uint8"), routine.pointer("uint8")
@@ -88,6 +89,10 @@ class _Group:
         self.ragged = layer.is_ragged
         self.order = (self.scratch + code.scratch.reserve(16 * code.plan.slots)).view("int64")  # each slot's sequence
         self.lengths = self.order + code.plan.slots
+        self.spares = {
+            name: (self.scratch + code.scratch.reserve(4 * code.plan.slots * width)).view("float32")
+            for name, width in (code.cell.state.items() if "mask" in self.inputs else ())
+        }
 
     def finish(self) -> tirx.PrimFunc:
         routine = self.routine
@@ -177,12 +182,23 @@ class _Group:
             with routine.loop(running) as slot:
                 row = self._row(self.layer.input_axes, slot, self._time(slot, step))
                 self.cell.scale_state(slot, self.inputs["keep"] + row)
+        self._each_masked(step, running, lambda state, spare, width: routine.copy(spare, state, width))
         self.cell.step(step, running, first_row)
+        self._each_masked(step, running, routine.copy)
         with routine.loop(running) as slot:
             row = self._row(self.layer.output_axes, slot, self._time(slot, step))
             for name, tensor in self.sequences.items():
                 width = self.code.widths[name]
                 routine.copy(tensor + row * width, self.cell.vector(name, slot), width)
+
+    def _each_masked(self, step: Index, running: Index, visit: Callable[[Pointer, Pointer, int], None]) -> None:
+        """Such a sequence takes the step with the others, and then gets its state back from a spare copy."""
+        if "mask" in self.inputs:
+            with self.routine.loop(running) as slot:
+                row = self._row(self.layer.input_axes, slot, self._time(slot, step))
+                with self.routine.when(self.inputs["mask"][row] < 1):
+                    for name, width in self.code.cell.state.items():
+                        visit(self.cell.vector(name, slot), self.spares[name] + slot * width, width)
 
     def _clear_padding(self) -> None:
         with self.routine.loop(self.count) as slot, self.routine.loop(self.steps - self._length(slot)) as late:

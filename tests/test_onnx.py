@@ -258,7 +258,7 @@ def test_every_unsupported_operator_is_listed_once(tmp_path, compiled):
     }"""
     with pytest.raises(tvm_rnn.Error) as refusal:
         compiled(read(tmp_path, text))
-    listed = sorted(str(refusal.value).partition("unsupported operators: ")[2].split(", "))
+    listed = sorted(str(refusal.value).partition("unsupported operators: ")[2].partition(". ")[0].split(", "))
     assert listed[0] in ("Acos (node 'first')", "Acos (node 'third')")
     assert listed[1:] == ["NonZero (node 'second')", "RNN with weights that are not constant (node 'live')"]
 

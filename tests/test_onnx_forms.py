@@ -145,3 +145,21 @@ def test_branches_of_different_lengths_are_refused_while_building(tmp_path, comp
     }"""
     with pytest.raises(tvm_rnn.Error, match=r"If whose branches give different shapes.*\[N \* 2\] and \[N\]"):
         compiled(read(tmp_path, text))
+
+
+def test_sizes_that_are_worked_out_as_real_numbers(tmp_path, compiled):
+    body = """
+        length = Shape(x)
+        real = Cast<to = 1>(length)
+        third = Div(real, three)
+        up = Ceil(third)
+        count = Cast<to = 7>(up)
+        a = Slice(x, zero, count)
+        scaled = Mul(real, most)
+        start = Cast<to = 7>(scaled)
+        b = Slice(x, start, length)
+    """
+    model = model_of(tmp_path, "float[N] x", body, zero=[0], three=np.float32(3), most=np.float32(0.75))
+    net = compiled(model)
+    for length in 1, 6, 7:
+        check(net, model, random_inputs(model, N=length))

@@ -12,12 +12,13 @@ import onnx
 import pytest
 
 import tvm_rnn
+from tvm_rnn.frontends.onnx import sequences
 from tvm_rnn.frontends.onnx.importer import KNOWN
 
 # The reason, and the tests that it excuses.
 REFUSALS = {
     r"with (bfloat16|float8\w+|float4\w+|u?int[24]|object) values": r".*",
-    r"expected a tensor, found a value of the kind (sequence|optional)": r"test_(identity|if)_",
+    r"expected a tensor, found a value of the kind (sequence|optional)": r"test_(identity|if|loop|sequence|split_to_sequence)",
     r"of float(16|32|64) values": r"test_mod_",
     r"of float64 values": r"test_(reduce_log_sum_exp|pow_types|logsoftmax)",
     r"of integer values": r"test_pow_types_int",
@@ -32,6 +33,7 @@ AS_IN_ONNX_RUNTIME = {
     "test_resize_downsample_scales_linear_align_corners",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 }
+IN_DOUBLE_PRECISION = {"test_dft_inverse", "test_dft_inverse_opset19"}  # their data has noise where the answer is 0
 
 
 @functools.cache
@@ -74,6 +76,9 @@ def check(case, path):
         assert any(re.search(why, str(error)) and re.match(names, case.name) for why, names in REFUSALS.items()), error
         return False
     expected = source.reference()[1](inputs).values() if case.name in AS_IN_ONNX_RUNTIME else case.data_sets[0][1]
+    if case.name in IN_DOUBLE_PRECISION:
+        y = np.fft.ifft(inputs["x"].astype(np.float64) @ [1, 1j], axis=1)
+        expected = [np.stack([y.real, y.imag], -1).astype(np.float32)]
     for found, wanted in zip(outputs.values(), map(np.asarray, map(as_array, expected)), strict=True):
         if wanted.dtype.kind == "f":
             np.testing.assert_allclose(found, wanted, case.rtol, case.atol, err_msg=case.name, strict=True)
@@ -82,7 +87,11 @@ def check(case, path):
     return True
 
 
-@pytest.mark.parametrize("operator", sorted(KNOWN - {"GlobalLpPool"}))  # for which ONNX has no test
+# ONNX has no test of the first, and none of the others whose inputs and outputs are tensors: see test_loops.py.
+UNTESTED = {"GlobalLpPool", *sequences.CONVERTERS}
+
+
+@pytest.mark.parametrize("operator", sorted(name for name in KNOWN - UNTESTED if "." not in name))
 def test_operator(operator, tmp_path):
     """A seeded sample, in which some test must pass. `TVM_RNN_EVERY_NODE_TEST=1` runs them all."""
     cases, passed = cases_by_operator()[operator], 0

@@ -5,8 +5,11 @@ import sys
 import wave
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
+from PIL import Image
 import speech
 from reference import assert_close
 
@@ -74,3 +77,55 @@ def test_the_denoising_example(models, tmp_path):
     )
     assert quiet[1] < quiet[0] / 4
     assert loud[1] > loud[0] / 2
+
+
+def test_silero_branches_on_its_sample_rate(models, compiled):
+    model, rng = tvm_rnn.read(models / "silero_vad/silero_vad.onnx"), np.random.default_rng(0)
+    net = compiled(model)
+    for rate, samples in (16000, 576), (8000, 288):
+        inputs = {"input": rng.random((2, samples), "f") - 0.5, "state": rng.random((2, 2, 128), "f"), "sr": np.array(rate)}
+        assert_within(net.run(inputs), model.reference()[1](inputs), 2e-4)
+
+
+def assert_within(found, expected, share):
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, 0, share * np.abs(array).max(), err_msg=name, strict=True)
+
+
+def with_float_weights(path, copy):
+    """On this, LiteRT does not round its activations."""
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    tensors = [t for graph in model.subgraphs for t in graph.tensors if t.type == schema.TensorType.INT8]
+    for tensor in tensors:
+        codes, buffer = model.buffers[tensor.buffer].data.view(np.int8).reshape(tensor.shape[0], -1), schema.BufferT()
+        buffer.data = (codes * tensor.quantization.scale[:, None]).astype(np.float32).ravel().view(np.uint8)
+        tensor.type, tensor.quantization, tensor.buffer = schema.TensorType.FLOAT32, None, len(model.buffers)
+        model.buffers.append(buffer)
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    copy.write_bytes(builder.Output())
+    return tvm_rnn.read(copy)
+
+
+@pytest.mark.filterwarnings("ignore:.*verify")
+@pytest.mark.parametrize("file", ["dtln/model_quant_1.tflite", "keras_captcha_ocr/ocr_dr.tflite"])
+def test_files_with_int8_weights(file, models, compiled, tmp_path):
+    """Exact in float32. As stored, no further from that than LiteRT's own int8 kernels are, by a factor of three."""
+    model, rng = tvm_rnn.read(models / file), np.random.default_rng(0)
+    shapes = {name: [n if isinstance(n, int) else 1 for n in shape] for name, shape in model.input_shapes().items()}
+    inputs = {name: rng.random(shape, "f") for name, shape in shapes.items()}
+    exact = with_float_weights(models / file, tmp_path / "float.tflite").reference()[1](inputs)
+    assert_within(compiled(model, shapes=shapes, precision="fp32").run(inputs), exact, 2e-4)
+    ours, theirs = compiled(model, shapes=shapes).run(inputs), model.reference()[1](inputs)
+    for name, array in exact.items():
+        assert np.abs(ours[name] - array).mean() < 3 * np.abs(theirs[name] - array).mean()
+
+
+@pytest.mark.filterwarnings("ignore:.*verify")
+def test_a_fully_int8_lstm_reads_digits(models, compiled, device):
+    model = tvm_rnn.read(models / "tflite_micro/trained_lstm_int8.tflite")
+    net, (name,) = compiled(model, device), model.input_shapes()
+    for digit in range(10):
+        pixels = np.asarray(Image.open(models / "tflite_micro" / f"sample{digit}.png"), int)[None] - 128
+        (scores,) = net.run({name: pixels}).values()
+        assert (scores.dtype, scores.argmax()) == (np.int8, digit)

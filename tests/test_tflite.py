@@ -141,15 +141,53 @@ def test_options_that_relax_overlooks(tmp_path, compiled):
     assert_agrees(model, compiled(model), {"x": 2 * floats(1, 4, 3)})
 
 
-def test_unsupported_and_quantised_models(tmp_path):
+def test_unsupported_operators_are_listed(tmp_path):
     writer = Writer()
-    x = writer.input("x", (1, 2))
-    y = writer.node("FULLY_CONNECTED", [x, np.ones((2, 2), np.int8)], "FullyConnected")
-    with pytest.raises(tvm_rnn.Error, match=r"is quantised .* is int8"):
+    y = writer.node("FlexErf", [writer.node("UNIQUE", [writer.input("x", (2,))], names=["once"])], names=["erf"])
+    with pytest.raises(tvm_rnn.Error, match=r"UNIQUE \(node 'once'\), custom FlexErf \(node 'erf'\)"):
         tvm_rnn.read(writer.save(tmp_path, y))
-    y = writer.node("FlexErf", [writer.node("WHILE", [x], names=["loop"])], names=["erf"])
-    with pytest.raises(tvm_rnn.Error, match=r"WHILE \(node 'loop'\), custom FlexErf \(node 'erf'\)"):
-        tvm_rnn.read(writer.save(tmp_path, y))
+
+
+def test_further_operators(tmp_path, compiled):
+    writer, scalar = Writer(), lambda value: np.array(value, np.int32)
+    x, n, node = writer.input("x", (2, 7, 3)), writer.input("n", (2,), "int32"), writer.node
+    image = node("EXPAND_DIMS", [x, [-1]])
+    spread = node("SPACE_TO_BATCH_ND", [image, [2, 3], [[1, 0], [2, 1]]])
+    flags = node("GREATER", [x, floats(3)], dtype="bool")
+    outputs = [
+        spread,
+        node("BATCH_TO_SPACE_ND", [spread, [2, 3], [[0, 1], [1, 1]]]),
+        *(node("MIRROR_PAD", [x, [[0, 0], [2, 1], [1, 0]]], "MirrorPad", mode=mode) for mode in (0, 1)),
+        node("REVERSE_SEQUENCE", [x, n], "ReverseSequence", seqDim=1),
+        node("CUMSUM", [x, scalar(1)], "Cumsum", exclusive=True, reverse=True),
+        node("ONE_HOT", [n, scalar(8), np.array(2, np.float32), np.array(1, np.float32)], "OneHot", axis=-1),
+        node("SELECT", [node("REDUCE_ALL", [flags, [1, 2]], "Reducer", dtype="bool"), x, node("SIGN", [x])]),
+        node("CAST", [node("REDUCE_ANY", [flags, [2]], "Reducer", dtype="bool")]),
+        node("GATHER_ND", [x, [[1, 6], [0, 2]]]),
+        node("BROADCAST_TO", [node("ROUND", [x]), [2, 2, 7, 3]]),
+        node("DYNAMIC_UPDATE_SLICE", [x, floats(1, 2, 3), [1, 4, 0]]),
+    ]
+    model = tvm_rnn.read(writer.save(tmp_path, *outputs))
+    assert_agrees(model, compiled(model), {"x": floats(2, 7, 3), "n": np.int32([7, 3])})
+
+
+def test_a_fully_quantised_layer_keeps_its_types(tmp_path, compiled, device):
+    writer, scales = Writer(), rng.uniform(0.001, 0.002, 40)
+    x = writer.quantised(writer.input("x", (3, 64), "int8"), 0.02, 5)
+    codes = rng.integers(-127, 128, (40, 64), np.int8)
+    weight = writer.quantised(writer.constant(codes), scales)
+    bias = writer.quantised(writer.constant(rng.integers(-999, 999, 40, np.int32)), 0.02 * scales)
+    y = writer.node("FULLY_CONNECTED", [x, weight, bias], "FullyConnected", dtype="int8")
+    model = tvm_rnn.read(writer.save(tmp_path, writer.quantised(y, 0.02, -128)))
+    inputs = {"x": rng.integers(-128, 128, (3, 64), np.int8)}
+    expected = model.reference()[1](inputs)["y0"].astype(int)
+    # In steps of the output. int8 kernels round each input to 7 bits at worst, and those errors are independent.
+    spread = 133 / 63 / 12**0.5 * np.linalg.norm(codes * scales[:, None], axis=1).max()
+    for options, limit in ({"precision": "fp32"}, 1), ({}, 1 + 4 * spread):
+        with pytest.warns(UserWarning, match="verify"):
+            found = compiled(model, device, **options).run(inputs)["y0"]
+        assert found.dtype == np.int8
+        assert np.abs(found - expected).max() <= limit < np.ptp(expected) / 20
 
 
 def test_damaged_files(tmp_path):
@@ -183,8 +221,6 @@ def test_dtln(models, compiled, device):
     net, state = compiled(model, device), np.zeros((1, 2, 128, 2), np.float32)
     for _ in range(5):
         state = assert_agrees(model, net, {"input_2": abs(floats(1, 1, 257)), "input_3": state}, 1e-4)["Identity_1"]
-    with pytest.raises(tvm_rnn.Error, match="is quantised"):
-        tvm_rnn.read(models / "dtln" / "model_quant_1.tflite")
 
 
 def test_mnist(models, compiled, device):

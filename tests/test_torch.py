@@ -117,9 +117,46 @@ def test_a_python_loop_fixes_the_length(compiled):
         return h
 
     source = module(forward, cell=nn.GRUCell(3, 4))
-    model = tvm_rnn.from_torch(source, torch.randn(2, 1, 3))
+    with pytest.warns(UserWarning, match="loop of 2 steps.*layers.Scan"):
+        model = tvm_rnn.from_torch(source, torch.randn(2, 1, 3))
     assert model.input_shapes() == {"x": [2, "x_1", 3]}
     assert_agrees(compiled(model), source, {"x": torch.randn(2, 5, 3)})
+
+
+def test_only_a_loop_over_time_is_warned_of(recwarn):
+    def light_gru(self, x):
+        h = torch.zeros(x.size(1), 3)
+        for frame in self.w(x):
+            z, candidate = (frame + self.u(h)).chunk(2, -1)
+            h = z.sigmoid() * h + (1 - z.sigmoid()) * candidate.relu()
+        return h
+
+    def stack(self, x):
+        y = self.shared(self.shared(self.shared(x[0]) + self.shared(x[1])))
+        for cell, h in zip(self.cells, x.tanh(), strict=True):
+            y = cell(y, h)
+        return y
+
+    cells, x = nn.ModuleList(nn.GRUCell(3, 3) for _ in range(3)), torch.randn(3, 2, 3)
+    tvm_rnn.from_torch(module(stack, cells=cells, shared=nn.Linear(3, 3)), x)
+    assert not [warning for warning in recwarn if "Scan" in str(warning.message)]
+    tvm_rnn.from_torch(module(light_gru, w=nn.Linear(3, 6), u=nn.Linear(3, 6)), x)
+    assert [warning.filename for warning in recwarn if "loop of 3 steps" in str(warning.message)] == [__file__]
+
+
+def test_fourier_transforms(compiled):
+    def forward(self, x):
+        z = torch.stft(x, 16, 4, 11, self.window, return_complex=True)
+        plain = torch.stft(x, 12, center=False, normalized=True, onesided=False, return_complex=True)
+        frames = torch.fft.rfft(x.unfold(1, 8, 4), norm="ortho")
+        masked = torch.complex(frames.real, -frames.imag) * frames.abs().sigmoid() * frames
+        parts = z.abs(), z.transpose(1, 2)[..., 1:].imag, torch.view_as_real(plain)
+        return *parts, torch.fft.irfft(masked), torch.fft.irfft(z, 17, 1, "forward") / 17
+
+    source = module(forward, window=torch.hann_window(11))
+    assert_agrees(compiled(tvm_rnn.from_torch(source, torch.randn(1, 40))), source, {"x": torch.randn(2, 53)})
+    with pytest.raises(tvm_rnn.Error, match="view_as_real"):
+        tvm_rnn.from_torch(module(lambda self, x: torch.fft.rfft(x)), torch.randn(8))
 
 
 def test_a_branch_on_a_size_is_checked_on_every_call(compiled):

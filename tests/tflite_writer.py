@@ -6,11 +6,21 @@ from ai_edge_litert import schema_py_generated as schema
 
 
 class Writer:
-    def __init__(self):
-        self.graph, self.model = schema.SubGraphT(), schema.ModelT()
-        self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
-        self.model.version, self.model.subgraphs = 3, [self.graph]
-        self.model.buffers, self.model.operatorCodes = [schema.BufferT()], []
+    def __init__(self, outer=None):
+        """With `outer`, it writes a further subgraph of that writer's file."""
+        self.graph, self.model = schema.SubGraphT(), outer.model if outer else schema.ModelT()
+        self.graph.tensors, self.graph.operators, self.graph.inputs, self.graph.outputs = [], [], [], []
+        if not outer:
+            self.model.version, self.model.subgraphs = 3, []
+            self.model.buffers, self.model.operatorCodes = [schema.BufferT()], []
+        self.index = len(self.model.subgraphs)
+        self.model.subgraphs.append(self.graph)
+
+    def quantised(self, index, scale, zero_point=0, axis=0):
+        grid = self.graph.tensors[index].quantization = schema.QuantizationParametersT()
+        grid.scale, grid.quantizedDimension = np.ravel(scale).tolist(), axis
+        grid.zeroPoint = [zero_point] * len(grid.scale)
+        return index
 
     def tensor(self, shape=(), dtype="float32", name=None, variable=False):
         tensor = schema.TensorT()
@@ -36,6 +46,7 @@ class Writer:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
         code.deprecatedBuiltinCode, code.customCode = min(code.builtinCode, 127), kind
+        code.version = 2 if kind == "BROADCAST_TO" else 1  # the first that LiteRT has
         operator.opcodeIndex = len(self.model.operatorCodes)
         operator.inputs = [-1 if x is None else x if isinstance(x, int) else self.constant(x) for x in inputs]
         operator.outputs = [self.tensor(dtype=dtype, name=name) for name in names]

@@ -12,7 +12,6 @@ from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.source import Model
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import cells
-from tvm_rnn.ops.activations import Activation
 from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import Recurrent
 
@@ -81,31 +80,17 @@ class NcnnLegacyRNN(CaffeRNN):
 
 
 class _PaddleModel(Model):
-    _ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")  # in the order of their codes
-
     def __init__(
         self, weight: ArrayLike, bias: ArrayLike | None, activation: Any, gate_activation: Any, origin_mode: Any
     ) -> None:
         stored = arguments.weights("weight", weight, ["H", "3 * H"])
-        units = len(stored)
-        if stored.shape[1] != 3 * units:
-            raise mismatch("the shape of weight", [units, 3 * units], list(stored.shape))
-        # Despite its shape, the weight is two matrices, one after the other.
-        gates, candidate = np.split(stored.ravel(), [2 * units * units])
-        matrix = np.concatenate([gates.reshape(units, -1).T, candidate.reshape(units, units).T])
-        offsets = arguments.optional_weights("bias", bias, [1, 3 * units])
-        self._cell = cells.GRUCell(
-            None,
-            Linear(matrix, None if offsets is None else offsets[0]),
-            activation=self._activation("activation", activation),
-            gate_activation=self._activation("gate_activation", gate_activation),
-            reset_after=False,
-            z_keeps_state=arguments.flag("origin_mode", origin_mode),
+        self._cell = conventions.paddle_gru(
+            stored,
+            arguments.optional_weights("bias", bias, [1, 3 * len(stored)]),
+            conventions.paddle_activation("activation", activation),
+            conventions.paddle_activation("gate_activation", gate_activation),
+            arguments.flag("origin_mode", origin_mode),
         )
-
-    def _activation(self, name: str, value: Any) -> Activation:
-        value = arguments.option(name, value, (*self._ACTIVATIONS, *range(len(self._ACTIVATIONS))))
-        return Activation(self._ACTIVATIONS[value] if isinstance(value, int) else value)
 
     def _run(self, backwards: bool, x: Tensor, initial: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
         """The hidden state, the gates and the reset state, with a row for each row of x."""

@@ -15,11 +15,29 @@ from tvm_rnn.errors import Error, mismatch
 MODEL_SUFFIXES = {".onnx": "onnx", ".param": "ncnn", ".tflite": "tflite", ".pdmodel": "paddle"}
 MODEL_SUFFIXES |= dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript"), "torch")
 
+PADDLE_JSON = "export it with FLAGS_enable_pir_api=0 to get a .pdmodel, or convert it with paddle2onnx"
+# What to do with files that are often taken for models.
+OTHER_SUFFIXES = {
+    ".nb": "Paddle Lite's files suit only its own kernels: pass the .pdmodel or __model__ that `opt` made it from",
+    ".json": f"if it is a model of Paddle 3, {PADDLE_JSON}",
+    ".pdiparams": "it holds only weights: pass the .pdmodel beside it",
+    ".info": "it only describes weights: pass the .pdmodel beside it",
+    **dict.fromkeys(
+        (".pdparams", ".pdopt", ".pdstates"),
+        "it is a checkpoint of training: export the model with paddle.jit.save, and pass the .pdmodel",
+    ),
+}
+
+
+def frontend_of(path: Path) -> str | None:
+    """By its name. An older Paddle model is a folder."""
+    is_paddle = path.name == "__model__" or os.path.isdir(path)
+    return "paddle" if is_paddle else MODEL_SUFFIXES.get(path.suffix.lower())
+
 
 def is_model(path: str | Path) -> bool:
-    """By its name. An older Paddle model is a folder."""
-    path = Path(path)
-    return path.suffix.lower() in MODEL_SUFFIXES or path.name == "__model__" or os.path.isdir(path)
+    """Whether it is for `read`, if only to be refused with advice."""
+    return bool(frontend_of(Path(path))) or Path(path).suffix.lower() in OTHER_SUFFIXES
 
 
 def as_path(name: str, value: Any) -> Path:

@@ -12,12 +12,13 @@ from tvm_rnn import arguments
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.model import arithmetic, conventions, indexing, products, shaping
 from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.scan import Scan
 from tvm_rnn.model.source import Model
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import activations, cells, linear
 from tvm_rnn.ops.recurrent import DIRECTIONS, Recurrent
 
-__all__ = ["GRU", "LSTM", "RNN", "Dense", "Embedding", "Sequential"]
+__all__ = ["GRU", "LSTM", "RNN", "Dense", "Embedding", "Scan", "Sequential"]
 
 
 class _Layer(Model):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tvm_rnn.compiler import records
 from tvm_rnn.errors import Error
+from tvm_rnn.files import frontend_of
 
 
 def check_outputs(command: str, options: Mapping[str, Any]) -> None:
@@ -34,7 +35,11 @@ def _inputs(options: Mapping[str, Any]) -> Iterator[str | Path]:
         yield from Path(options["log"] or records.DEFAULT_FOLDER).glob("*.jsonl")
     if model := options.get("model"):
         suffix = Path(model).suffix.lower()
-        if suffix == ".param":
+        if frontend_of(Path(model)) == "paddle":
+            from tvm_rnn.frontends import paddle
+
+            yield from paddle.files(Path(model))
+        elif suffix == ".param":
             yield from (_beside(model, spelling) for spelling in (".bin", ".BIN", ".Bin"))
         elif suffix == ".onnx":
             yield from _external_data(Path(model))

@@ -4,18 +4,22 @@ from importlib import import_module
 from os import PathLike
 from typing import Any
 
-from tvm_rnn.errors import mismatch, one_of
-from tvm_rnn.files import MODEL_SUFFIXES, as_path
+from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.files import MODEL_SUFFIXES, OTHER_SUFFIXES, as_path, frontend_of
 from tvm_rnn.model.source import Model, in_turn
 
 
 def read(path: str | PathLike[str]) -> Model:
-    """Reads an .onnx or .tflite file, or an ncnn .param file with the .bin beside it."""
+    """Reads a model file of ONNX, TFLite, ncnn, Paddle or PyTorch, or a folder that holds a Paddle model."""
     file = as_path("path", path)
-    if file.suffix.lower() not in MODEL_SUFFIXES:
+    if (frontend := frontend_of(file)) is None:
+        if advice := OTHER_SUFFIXES.get(file.suffix.lower()):
+            raise Error(f"cannot read {file}: {advice}")
+        if file.name in ("model", "params", "__params__"):
+            raise Error(f"cannot read {file}: if it is part of a Paddle model, pass its folder")
         raise mismatch(f"the extension of {file}", one_of(MODEL_SUFFIXES), repr(file.suffix))
     with in_turn():
-        model: Model = import_module(f"{__name__}.{MODEL_SUFFIXES[file.suffix.lower()]}").read(file)
+        model: Model = import_module(f"{__name__}.{frontend}").read(file)
     return model
 
 

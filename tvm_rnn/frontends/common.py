@@ -30,5 +30,6 @@ def refuse_unsupported(model: str, nodes: Iterable[tuple[str, str]]) -> None:
         first.setdefault(operator, node)
     if first:
         raise Error(
-            f"{model} has unsupported operators: {', '.join(f'{op} (node {node!r})' for op, node in first.items())}"
+            f"{model} has unsupported operators: {', '.join(f'{op} (node {node!r})' for op, node in first.items())}. "
+            "Export the model without them, and do their work in the calling program"
         )

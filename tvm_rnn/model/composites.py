@@ -62,6 +62,15 @@ def pieces(x: Tensor, axis: int, length: Dim, count: int) -> list[Tensor]:
     return shaping.split(x, axis, [*[length] * (count - 1), last])
 
 
+def reversed_within(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
+    """Turns round the first `lengths` steps of each sequence."""
+    time, batch = shaping.axes_in(x.ndim, (time, batch))
+    lengths = indexing.checked(shaping.conform(lengths, [x.shape[batch]], "lengths"), "length", x.shape[time])
+    last, rank = shaping.along(lengths, batch, 1 + max(time, batch)) - 1, 1 + max(time, batch)
+    ids = [shaping.along(shaping.arange(x.graph, 0, x.shape[axis]), axis, rank) for axis in range(rank)]
+    return indexing.gather(x, 0, replaced(ids, time, where(ids[time] <= last, last - ids[time], ids[time])))
+
+
 def _indexed_axes(x: Tensor, ids: Ids) -> tuple[list[int], list[Tensor], int]:
     """An order with the indexed axes first, their checked ids, and where the ids' axes stand in the selection."""
     given = {axis: column for axis, column in enumerate(ids) if column is not None}

@@ -1,16 +1,19 @@
 """Loops, branches and states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
+from tvm.ir import Expr
 
+from tvm_rnn import limits
 from tvm_rnn.model import shaping
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError, UnsuitedError, UnsupportedError
 from tvm_rnn.model.sizes import LONG, mentions, shape_text, typical, variables
 from tvm_rnn.model.tensor import Block, Requirement, Tensor
-from tvm_rnn.ops.base import Carried, Dim, Op, Port
+from tvm_rnn.ops.base import Carried, Dim, Element, Formula, Op, Operand, Port, Shape
 
 Body = Callable[[Dim, list[Tensor]], Sequence[Tensor]]
 Arm = Callable[[], Sequence[Tensor]]
@@ -23,6 +26,7 @@ class Loop(Op):
     counter: tirx.Var
     count: Dim
     flag: int | None = None  # a parameter that ends the loop early, once it is false
+    names: tuple[str, ...] = ()  # of its parameters, if the user gave any
     carried: tuple[Carried, ...] = ()  # the parameters that a stream carries
     backwards_in_time: bool = False
 
@@ -41,6 +45,19 @@ class Resume(Op):
     """A state: its operand in a stream's first call, and afterwards what the last call committed."""
 
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Start(Formula):
+    """A layer's initial state, for nodes besides the layer. If a stream carries the layer, they see that too."""
+
+    moves = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        return operands[0].at(at.position)
+
+    def view(self, shape: Shape, source: Shape) -> Dim:
+        return 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,17 +82,28 @@ def _like(model: Tensor, x: Tensor, role: str) -> Tensor:
     return shaping.conform(x, model.shape, role)
 
 
-def loop(graph: Graph, count: Dim, initial: Sequence[Tensor], body: Body, flag: int | None = None) -> list[Tensor]:
+@contextmanager
+def nested(graph: Graph, is_loop: bool) -> Iterator[None]:
+    graph.nesting.append(is_loop)
+    try:
+        limits.check("the loops and branches within each other", len(graph.nesting), limits.NESTING)
+        limits.check("the loops within each other", sum(graph.nesting), limits.NESTED_LOOPS)
+        yield
+    finally:
+        graph.nesting.pop()
+
+
+def loop(graph: Graph, count: Dim, initial: Sequence[Tensor], body: Body, flag: int | None = None, names: Sequence[str] = ()) -> list[Tensor]:
     """The carried tensors' last values, and then each further result of `body`, stacked along a new first axis.
 
     `body` takes the number of the pass and the carried tensors, and gives their next values first.
     """
-    op = Loop(tirx.Var("pass", "int64"), graph.facts.larger(count, 0), flag)
+    op = Loop(tirx.Var("pass", "int64"), graph.facts.larger(count, 0), flag, tuple(names))
     graph.facts.counters[op.counter] = op.count
-    with graph.inside(Block([graph.variable(x.shape, x.dtype) for x in initial])) as block:
+    with nested(graph, is_loop=True), graph.inside(Block([graph.variable(x.shape, x.dtype) for x in initial])) as block:
         block.results = list(body(op.counter, list(block.parameters)))
         for parameter, update in zip(block.parameters, block.results, strict=False):
-            _like(parameter, update, "a carried tensor")
+            _like(parameter, update, "a carried tensor, which cannot grow,")
     items = block.results[len(initial) :]
     if items and flag is not None:
         raise UnsupportedError("whose output's length depends on values")
@@ -89,7 +117,8 @@ def branch(condition: Tensor, yes: Arm, no: Arm) -> list[Tensor]:
     """An arm that does not suit the sizes is refused only in a call that takes it."""
     graph, condition = condition.graph, condition.graph.cast(shaping.reshape(condition, []), "bool")
     if condition.array is not None:
-        return list((yes if condition.array else no)())
+        with nested(graph, is_loop=False):
+            return list((yes if condition.array else no)())
     arms = [_arm(graph, yes), _arm(graph, no)]
     suited = [block for block, failure in arms if not failure]
     if not suited:
@@ -102,7 +131,7 @@ def branch(condition: Tensor, yes: Arm, no: Arm) -> list[Tensor]:
 def _arm(graph: Graph, build: Arm) -> tuple[Block, str]:
     """A block, and the reason if it does nothing but refuse the call."""
     try:
-        with graph.inside(Block()) as block:
+        with nested(graph, is_loop=False), graph.inside(Block()) as block:
             block.results = list(build())
     except UnsuitedError as error:
         refusal = Requirement(tirx.const(False, "bool"), f"{graph.label.title}: {error}")

@@ -1,13 +1,19 @@
 """Conversions from each framework's weights to our cells, shared by `compat` and the model readers."""
 
+from typing import Any
+
 import numpy as np
 
+from tvm_rnn import arguments
 from tvm_rnn.errors import mismatch
 from tvm_rnn.model import arithmetic, products, shaping
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops import cells
+from tvm_rnn.ops.activations import Activation
 from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import Recurrent
+
+_PADDLE_ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")  # in the order of their codes
 
 
 def in_our_order(order: str, weight: np.ndarray, bias: np.ndarray | None = None) -> Linear:
@@ -28,6 +34,31 @@ def tflite_gru(
     bias = np.concatenate([gate_bias, candidate_bias])
     return cells.GRUCell(
         in_our_order("rzn", weight[:, :-width], bias), in_our_order("rzn", weight[:, -width:]), reset_after=False
+    )
+
+
+def paddle_activation(role: str, value: Any) -> Activation:
+    """By its name or its code."""
+    value = arguments.option(role, value, (*_PADDLE_ACTIVATIONS, *range(len(_PADDLE_ACTIVATIONS))))
+    return Activation(_PADDLE_ACTIVATIONS[value] if isinstance(value, int) else value)
+
+
+def paddle_gru(
+    weight: np.ndarray, bias: np.ndarray | None, activation: Activation, gate_activation: Activation, origin_mode: bool
+) -> cells.GRUCell:
+    """Despite its shape, [H, 3 * H], the weight is two matrices, one after the other. The bias is [1, 3 * H]."""
+    units = len(weight)
+    if weight.shape[1] != 3 * units:
+        raise mismatch("the shape of weight", [units, 3 * units], list(weight.shape))
+    gates, candidate = np.split(weight.ravel(), [2 * units * units])
+    matrix = np.concatenate([gates.reshape(units, -1).T, candidate.reshape(units, units).T])
+    return cells.GRUCell(
+        None,
+        Linear(matrix, None if bias is None else bias[0]),
+        activation=activation,
+        gate_activation=gate_activation,
+        reset_after=False,
+        z_keeps_state=origin_mode,
     )
 
 

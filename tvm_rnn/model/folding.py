@@ -12,13 +12,13 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from tvm_rnn.model.sizes import is_fixed, simplified
-from tvm_rnn.ops.base import Dim, Formula, Op, Operator, Shape
+from tvm_rnn.ops.base import Dim, Formula, Op, Operator, Shape, wide
 from tvm_rnn.ops.elementwise import Cast, Map, converted
 from tvm_rnn.ops.reductions import Reduce
 
 _MOST_NEW_ELEMENTS = 1 << 22  # a larger constant would swell the library
 _MOST_SIZES = 64
-_SIZE_TYPES = ("int64", "int32", "bool")
+_SIZE_TYPES = ("int64", "int32", "bool", "float32")  # exporters compare and scale sizes as whole real numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ _ON_NUMBERS: dict[str, Callable[..., Expr]] = {
     "remainder": tirx.truncmod,
     "maximum": tirx.max,
     "minimum": tirx.min,
-    "abs": tirx.abs,
+    "abs": tirx.abs, "floor": wide,
     "where": tirx.Select,
     "equal": tirx.EQ,
     "less": tirx.LT,
@@ -82,12 +82,18 @@ def fold(op: Op, arrays: Sequence[np.ndarray], types: Sequence[str], shape: Shap
             return None if result is None else np.asarray(result, dtype)
     if math.prod(shape) > _MOST_SIZES or dtype not in _SIZE_TYPES or isinstance(op, Operator):
         return None
+    if not all(map(_is_whole, arrays)) or (dtype == "float32" and op == Map("divide")):
+        return None
     if isinstance(op, Formula) and not op.moves:
         values = _computed(op, arrays, types)
     else:
         result = op.evaluate(tuple(shape), *arrays)
         values = None if result is None else sizes_in(result)
     return None if values is None else array_of(values, dtype).reshape(shape)
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or bool(((np.abs(array) < 2**24) & (array == np.floor(array))).all())
 
 
 def _computed(op: Formula, arrays: Sequence[np.ndarray], types: Sequence[str]) -> list[Dim] | None:

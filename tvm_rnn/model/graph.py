@@ -13,7 +13,7 @@ from tvm.ir import Expr
 
 from tvm_rnn import limits
 from tvm_rnn.errors import Error, mismatch, one_of, shape_text
-from tvm_rnn.model import folding, sizes
+from tvm_rnn.model import folding, ratios, sizes
 from tvm_rnn.model.refusals import UnsuitedError, UnsupportedError
 from tvm_rnn.model.sizes import Condition, text
 from tvm_rnn.model.tensor import Block, Label, Node, Requirement, Tensor
@@ -169,6 +169,8 @@ class Graph:
         return self.emit(op, operands, [Port(shape, dtype or operands[0].dtype)])[0]
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
+        if is_real(x.dtype) and dtype in ("int32", "int64"):
+            x = ratios.rounded(x, "divide") or x
         return x if x.dtype == dtype else self.apply(Cast(dtype=dtype), [x], x.shape, dtype)
 
     def map(self, function: str, *values: Any) -> Tensor:
@@ -181,6 +183,8 @@ class Graph:
         operands = [value if isinstance(value, Tensor) else self.constant(value, dtype) for value in values]
         if np.dtype(dtype).kind not in kinds and not (kinds == "s" and dtype == "float32"):
             raise UnsupportedError(f"of {dtype if is_real(dtype) or dtype == 'bool' else 'integer'} values")
+        if function == "floor" and (whole := ratios.rounded(operands[0], "floor_divide")):
+            return self.cast(whole, dtype)
         operands, shape = self.aligned([*(self.cast(condition, "bool") for condition in conditions), *operands])
         return self.apply(Map(function), operands, shape, "bool" if FUNCTIONS[function].compares else dtype)
 

@@ -102,8 +102,8 @@ def scatter(x: Tensor, ids: Sequence[Tensor], updates: Tensor, function: str | N
     ids, shape = graph.aligned(ids)
     updates = shaping.conform(shaping.broadcast(updates, [*shape, *rest]), [*shape, *rest], "updates")
     if function is None and (box := _box(ids)):
-        part = shaping.reshape(updates, [*(len(run) for run in box), *rest])
-        return shaping.paste(x, part, [*(run.start for run in box), *[0] * len(rest)])
+        corner, lengths = zip(*box, strict=True)
+        return shaping.paste(x, shaping.reshape(updates, [*lengths, *rest]), [*corner, *[0] * len(rest)])
     rows = ids[0]
     for column, size in zip(ids[1:], x.shape[1:], strict=False):
         rows = rows * size + column
@@ -111,16 +111,18 @@ def scatter(x: Tensor, ids: Sequence[Tensor], updates: Tensor, function: str | N
     return graph.emit(Scatter(function, x.dtype), [x, rows, updates], [x.port], sizes)[0]
 
 
-def _box(ids: Sequence[Tensor]) -> list[range] | None:
-    """The box that constant ids fill in order. Streaming models update their caches so."""
+def _box(ids: Sequence[Tensor]) -> list[tuple[Dim, int]] | None:
+    """The starts and lengths of a box that known ids fill in order. Caches and loops' outputs are updated so."""
+    if all(column.known is not None and column.known.size == 1 for column in ids):
+        return [(column.sizes()[0], 1) for column in ids]
     arrays = [array for column in ids if (array := column.array) is not None and array.size]
     if len(arrays) < len(ids):
         return None
-    box, found = [range(int(a.min()), int(a.max()) + 1) for a in arrays], np.broadcast_arrays(*arrays)
-    if product(map(len, box)) != found[0].size:
+    runs, found = [range(int(a.min()), int(a.max()) + 1) for a in arrays], np.broadcast_arrays(*arrays)
+    if product(map(len, runs)) != found[0].size:
         return None
-    expected = np.meshgrid(*box, indexing="ij")
-    return box if all(np.array_equal(a.ravel(), b.ravel()) for a, b in zip(found, expected, strict=True)) else None
+    pairs = zip(found, np.meshgrid(*runs, indexing="ij"), strict=True)
+    return [(run.start, len(run)) for run in runs] if all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs) else None
 
 
 def ranking(x: Tensor, axis: int, wanted: Dim, largest: bool = True) -> Tensor:

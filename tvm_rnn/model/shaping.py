@@ -10,7 +10,7 @@ from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError, UnsuitedError, UnsupportedError
-from tvm_rnn.model.sizes import cancelled, choose, equals, is_equal, product, shape_text, simplified, text
+from tvm_rnn.model.sizes import cancelled, choose, equals, is_equal, linear_in, product, shape_text, simplified, substituted, text, variables
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim, Shape, is_one, replaced
 from tvm_rnn.ops.movement import Broadcast, Concat, Count, Pad, Paste, Reshape, Slice, Transpose
@@ -72,15 +72,35 @@ def flatten(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
 
 def has_one(x: Tensor, axis: int) -> bool:
     """Whether an axis is of size 1, for an operator whose rank depends on that."""
-    if not isinstance(answer := x.graph.facts.settled(is_equal(x.shape[axis], 1)), bool):
+    if (answer := _is_one(x, axis)) is None:
         raise FreeSizeError(f"the rank of its result depends on whether {text(x.shape[axis])} is 1")
     return answer
 
 
-def squeeze(x: Tensor, axes: Iterable[int] | None = None) -> Tensor:
-    """Without `axes`, every one of size 1 goes."""
+def _is_one(x: Tensor, axis: int) -> bool | None:
+    graph, size = x.graph, x.shape[axis]
+    if isinstance(answer := graph.facts.settled(is_equal(size, 1)), bool):
+        return answer
+    line = linear_in(size, names[0]) if len(names := variables(size)) == 1 else None
+    supposed = {names[0]: (1 - line[1]) // line[0]} if line and line[0] else {}
+    is_ruled_out = any(graph.facts.settled(substituted(r.condition, supposed)) is False for r in graph.main.requirements)
+    return False if is_ruled_out else None
+
+
+def squeeze_all(x: Tensor, rank: int | None) -> Tensor:
+    """Every axis of size 1 goes. The rank that the file states for the result may settle the free ones."""
+    answers = [_is_one(x, axis) for axis in range(x.ndim)]
+    if rank == answers.count(False):
+        return squeeze(x, [axis for axis, answer in enumerate(answers) if answer is not False])
+    if rank != x.ndim - answers.count(True):
+        return squeeze(x, [axis for axis in range(x.ndim) if has_one(x, axis)])
+    for size in (size for size, answer in zip(x.shape, answers, strict=True) if answer is None):
+        x.graph.require(tirx.Not(is_equal(size, 1)), f"expected {text(size)} not to be 1, which would lose its axis")
+    return squeeze(x, [axis for axis, answer in enumerate(answers) if answer])
+
+
+def squeeze(x: Tensor, axes: Iterable[int]) -> Tensor:
     graph, shape = x.graph, x.shape
-    axes = [axis for axis in range(x.ndim) if has_one(x, axis)] if axes is None else axes
     removed = axes_in(x.ndim, axes)
     for axis in removed:
         graph.equate(1, shape[axis], f"expected a size of 1 along axis {axis}, found {text(shape[axis])}")
@@ -150,6 +170,8 @@ def window(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tenso
 
 
 def _window(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+    if (earlier := x.node) and isinstance(op := earlier.op, Slice) and op.axis == axis:
+        x, start, step = earlier.operands[0], op.start + start * op.step, step * op.step
     if equals(count, x.shape[axis]) and (step == 1 or is_one(count)):
         return x
     return x.graph.apply(Slice(axis, x.graph.facts.resolved(start), step), [x], replaced(x.shape, axis, count))

@@ -46,6 +46,20 @@ def mentions(size: Dim, variable: tirx.Var) -> bool:
     return any(variable.same_as(other) for other in variables(size))
 
 
+def linear_in(size: Dim, variable: tirx.Var) -> tuple[int, Dim] | None:
+    """The fixed slope and the offset, if the size is such a function of the variable."""
+    line = list(map(simplified, tvm.sym.detect_linear_equation(wide(size), [variable])))
+    return (line[0], line[1]) if line and isinstance(line[0], int) else None
+
+
+def margin_of(condition: Dim, variable: tirx.Var) -> tuple[int, Dim] | None:
+    """For a comparison, the slope and offset of a line in the variable that is positive just where it holds."""
+    if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+        return None
+    margin = condition.b - condition.a if isinstance(condition, tirx.LT | tirx.LE) else condition.a - condition.b
+    return linear_in(margin + int(isinstance(condition, tirx.LE | tirx.GE)), variable)
+
+
 def substituted(size: Dim, values: Mapping[tirx.Var, Dim]) -> Dim:
     if isinstance(size, int) or not values:
         return simplified(size)
@@ -181,15 +195,11 @@ class Facts:
         return True if counters and self._holds_throughout(condition, counters[-1]) else condition
 
     def _holds_throughout(self, condition: Expr, counter: tirx.Var) -> bool:
-        """A comparison that is linear in a counter holds in every pass if it does in the first and the last."""
-        if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+        """A comparison that is linear in a counter holds in every pass if it does in the one with the least margin."""
+        if (line := margin_of(condition, counter)) is None:
             return False
-        if not tvm.sym.detect_linear_equation(condition.a - condition.b, [counter]):
-            return False
-        count = self.resolved(self.counters[counter])
-        running = {count: count + 1} if isinstance(count, tirx.Var) else {}  # there is a pass, so it is at least 1
-        ends = (substituted(substituted(condition, {counter: end}), running) for end in (0, count - 1))
-        return all(self.settled(end) is True for end in ends)
+        worst = 0 if line[0] >= 0 else self.resolved(self.counters[counter]) - 1
+        return self.settled(line[0] * worst + line[1] > 0) is True
 
     def smaller(self, a: Dim, b: Dim) -> Dim:
         if self.settled(a <= b) is True:

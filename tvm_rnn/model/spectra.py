@@ -13,6 +13,7 @@ from tvm_rnn.ops.fourier import Fourier
 LONGEST = 2**20  # the library holds tables that are as long as the transform
 
 
+
 def dft(x: Tensor, axis: int = -2, length: Dim | None = None, inverse: bool = False, onesided: bool = False) -> Tensor:
     """As NumPy's `fft`, `ifft`, `rfft` and `irfft`: x is cropped or padded to suit `length`, and the inverse divides.
 
@@ -27,7 +28,7 @@ def dft(x: Tensor, axis: int = -2, length: Dim | None = None, inverse: bool = Fa
     needed = length // 2 + 1 if gives_real else length
     x = _fitted(x, needed)
     if gives_real and length % 2:  # each bin but the first stands for its mirror image too
-        doubled = x * x.graph.constant([[1]] + [[2]] * (needed - 1), x.dtype)
+        doubled = shaping.window(x, -2, 0, needed) * x.graph.constant([[1]] + [[2]] * (needed - 1), x.dtype)
         y = shaping.window(dft(doubled, -2, length, inverse=True), -1, 0, 1)
     else:
         y = shaping.squeeze(_transformed(x, length, 1, 0, None, inverse, onesided), [-3])

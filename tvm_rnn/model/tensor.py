@@ -1,6 +1,6 @@
 """The parts of a graph: tensors, the nodes that give them, and the blocks that hold those."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,9 +64,9 @@ class Tensor:
         if self.known is None:
             if self.is_from_sizes:
                 raise FreeSizeError(f"cannot follow {role} from the free dimensions")
-            raise Error(f"{role} must be known while building, and not come from the inputs' values")
-        if is_real(self.dtype):
-            raise UnsupportedError(f"of {self.dtype} values")
+            raise Error(f"{role} must be known while building, and not come from the inputs' values: see `values`")
+        if self.array is not None and is_real(self.dtype) and (self.array % 1).any():
+            raise UnsupportedError("of fractions")
         return sizes_in(self.known)
 
     def numbers(self, role: str) -> list[int]:
@@ -77,14 +77,7 @@ class Tensor:
     @property
     def is_from_sizes(self) -> bool:
         """Whether it would be a constant if every size were fixed."""
-        pending, seen = [self], set()
-        while pending:
-            if (tensor := pending.pop()) not in seen and tensor.known is None:
-                if tensor.node is None or tensor.node.blocks:
-                    return False
-                seen.add(tensor)
-                pending += tensor.node.operands
-        return True
+        return all(x.node or x.known is not None for x in sources_of([self]))
 
     def made_by(self, kind: type | tuple[type, ...]) -> "Node | None":
         return self.node if self.node and isinstance(self.node.op, kind) else None
@@ -126,6 +119,16 @@ class Node:
         for block in self.blocks:
             yield from (tensor for node in block.nodes for tensor in node.reads())
             yield from block.results
+
+
+def sources_of(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """These, and all that they are computed from."""
+    found, pending = set[Tensor](), list(tensors)
+    while pending:
+        if (tensor := pending.pop()) not in found:
+            found.add(tensor)
+            pending += tensor.node.reads() if tensor.node else ()
+    return found
 
 
 class Requirement(NamedTuple):

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from tvm_rnn.errors import mismatch
-from tvm_rnn.model import arithmetic, indexing, reducing, shaping
+from tvm_rnn.model import arithmetic, indexing, ratios, reducing, shaping
 from tvm_rnn.model.refusals import FreeSizeError, UnsupportedError
 from tvm_rnn.model.sizes import equals, is_fixed, shape_text, simplified, text
 from tvm_rnn.model.tensor import Tensor
@@ -35,7 +35,6 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_ceil": lambda at: arithmetic.floor(at + 0.5),
     "round_prefer_floor": lambda at: arithmetic.ceil(at - 0.5),
 }
-_FINEST_EXACT_SCALE = 256
 
 
 def _check(window: Window) -> Window:
@@ -150,7 +149,7 @@ def scaled(size: Dim, scale: float) -> Dim:
     """Rounded down."""
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
-    if (ratio := Fraction(scale)).denominator > _FINEST_EXACT_SCALE:
+    if (ratio := Fraction(scale)).denominator > ratios.FINEST:
         raise FreeSizeError(f"a scale of {scale:g} needs a fixed size")
     return simplified(size * ratio.numerator // ratio.denominator)
 

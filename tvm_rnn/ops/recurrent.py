@@ -22,6 +22,7 @@ class Recurrent(Operator):
         lengths  [batch]: each row's steps. Its later outputs are zero, and its later inputs are not read.
         offsets  [batch + 1]: x is [rows, width], and sequence b is its rows offsets[b] to offsets[b + 1]
         keep     one number per row of x, which scales the state before that step
+        mask     one flag per row of x. Where it is false, the step leaves the state as it was.
 
     Outputs:
         each state after the last step
@@ -69,6 +70,7 @@ class Recurrent(Operator):
     def inputs(self, *sizes: Dim) -> dict[str, Port]:
         rows, batch = self._extents(self.input_axes, *sizes), sizes[1]
         controls = {"lengths": Port([batch], "int64"), "offsets": Port([batch + 1], "int64"), "keep": Port(rows)}
+        controls["mask"] = Port(rows, "bool")
         return {
             "x": Port([*rows, self.cells[0].input_width]),
             **{self.initial(name): port for name, port in self._state_ports(batch).items()},

@@ -34,6 +34,9 @@ HELPER void *filled(char *slot, int64_t size, int64_t value) {
   for (int64_t i = 0; i < size / 8; i++) ((int64_t *)slot)[i] = value;
   return slot;
 }
+HELPER void *one_sequence(char *slot, int64_t size, int64_t rows) {
+  return zeros(filled(slot, size, rows), smaller(size, 8));
+}
 
 // Decaying state ends in denormals, which can cost a hundred cycles each. Kernels on other threads call these too.
 #ifdef __aarch64__

@@ -8,6 +8,7 @@ from tvm_rnn.compiler.linking import c_text
 from tvm_rnn.compiler.linking.interface import Interface, null_codes
 from tvm_rnn.compiler.memory import Item, Placement
 from tvm_rnn.compiler.program import Buffer, Choose, Copy, Repeat, Require, State, Statement, Update, View
+from tvm_rnn.model.packed import Offsets
 from tvm_rnn.model.tensor import Requirement
 from tvm_rnn.ops.base import Dim
 
@@ -116,7 +117,8 @@ class Entry:
             if number in self.placement.stand_ins:
                 area = f"workspace + offset[{self.placement.stand_ins[number]}], {self._size(buffer.bytes)}"
                 fill = self._size(spec.fill)
-                stand_in = f"zeros({area})" if fill == "0" else f"filled({area}, {fill})"
+                filler = "one_sequence" if isinstance(spec, Offsets) else "filled"
+                stand_in = f"zeros({area})" if fill == "0" else f"{filler}({area}, {fill})"
                 yield f"if (!input[{number}]) input[{number}] = {stand_in};"
             else:
                 yield f"if (!input[{number}] && {self._size(buffer.bytes)} > 0) return {self._input_codes[number]};"

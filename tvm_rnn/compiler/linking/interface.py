@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm_rnn.compiler.passes import carrying, tidying
 from tvm_rnn.compiler.program import Program, Require
 from tvm_rnn.model.control import Resume
+from tvm_rnn.model.packed import Offsets
 from tvm_rnn.model.sizes import text
 from tvm_rnn.model.tensor import Node, Tensor
 from tvm_rnn.ops.base import Dim, Shape
@@ -56,6 +57,8 @@ class Interface:
         """What a dimension must equal, for when its input is absent. Exporters give one batch size many names."""
         merged = list(self.program.graph.facts.names.items())
         pairs = [(kept, dropped) for dropped, kept in merged if isinstance(kept, tirx.Var)] + merged
+        packings = (spec.shape[0] for spec in self.program.graph.inputs if isinstance(spec, Offsets))
+        pairs += [(dim, 2) for dim in packings if isinstance(dim, tirx.Var)]  # one sequence
         return [{"dim": text(dim), "equals": _described(size)} for dim, size in pairs]
 
 

@@ -1,11 +1,13 @@
 """Rewrites of a graph, each with one job, in the order that they run."""
 
 from tvm_rnn.compiler.passes import carrying, convolutions, pasting, products, tidying
+from tvm_rnn.compiler.passes.loops import lifting
 from tvm_rnn.model.graph import Graph
 
 _PASSES = (
     tidying.fold_constants,
     tidying.share_repeats,
+    lifting.dismantle_loops,
     carrying.carry_layers,
     convolutions.to_products,
     products.to_layers,

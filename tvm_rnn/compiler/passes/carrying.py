@@ -26,18 +26,24 @@ def obstacles(graph: Graph) -> list[str]:
     return [node.label.name for node in layers if node.op.backwards_in_time]
 
 
-def carry(graph: Graph, node: Node) -> list[Tensor]:
-    """The node's results, when it starts from where the last call ended."""
-    operands = list(node.operands)
-    for state in node.op.states:
-        operands[state.operand] = control.resume(f"{node.label.name}.{state.name}", operands[state.operand])
-    results = again(graph, node, operands)
-    for state in node.op.states:
-        control.commit(operands[state.operand], results[state.result])
-    return results
-
-
 def carry_layers(graph: Graph) -> None:
-    if not _has_states(graph) and not obstacles(graph):
-        layers = {node for node in _outside_loops(graph.main) if node.op.states}
-        rewrite(graph, lambda node: carry(graph, node) if node in layers else None)
+    if _has_states(graph) or obstacles(graph):
+        return
+    layers = {node for node in _outside_loops(graph.main) if node.op.states}
+    names = {(node, state): f"{node.label.name}.{state.name}" for node in layers for state in node.op.states}
+    starts = {node.operands[state.operand].made_by(control.Start): name for (node, state), name in names.items()}
+
+    def rule(node: Node) -> Tensor | list[Tensor] | None:
+        if node in starts:
+            return control.resume(starts[node], node.operands[0])
+        if node not in layers:
+            return None
+        operands = list(node.operands)
+        for state in (state for state in node.op.states if not operands[state.operand].made_by(control.Resume)):
+            operands[state.operand] = control.resume(names[node, state], operands[state.operand])
+        results = again(graph, node, operands)
+        for state in node.op.states:
+            control.commit(operands[state.operand], results[state.result])
+        return results
+
+    rewrite(graph, rule)

@@ -1,6 +1,7 @@
 """Walks an ONNX graph."""
 
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,16 @@ from onnx.reference import ReferenceEvaluator
 
 from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import refuse_unsupported
+from tvm_rnn.frontends.onnx import bodies, sequences
 from tvm_rnn.frontends.onnx.node import OnnxNode, all_graphs, subgraphs
 from tvm_rnn.frontends.onnx.operators import CONVERTERS
-from tvm_rnn.model import control
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.elementwise import is_real
 
-KNOWN = {*CONVERTERS, "Constant", "If"}
-_KEEP_TYPES = {"Cast", "CastLike", "EyeLike"}
+KNOWN = {*CONVERTERS, *bodies.CONVERTERS, "Constant"}
+_KEEP_TYPES = {"Cast", "CastLike", "EyeLike", *sequences.CONVERTERS}
 _RANDOM = {
     "Bernoulli",
     "Dropout",
@@ -54,13 +55,14 @@ def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 class OnnxImporter:
     def __init__(self, name: str, graph: Graph, opset: int, inputs: dict[str, Tensor]) -> None:
         self._name, self._graph, self._opset = name, graph, opset
-        self._values: dict[str, Any] = dict(inputs)  # weights stay arrays until they are used, whatever their type
+        self._values = ChainMap[str, Any](dict(inputs))  # weights stay arrays until they are used, whatever their type
+        self._ranks: dict[str, int] = {}
         self._unsupported: list[tuple[str, str]] = []
 
     def run(self, top: onnx.GraphProto) -> list[Tensor]:
         """Goes on after a failure, to find every unsupported operator."""
         failures: list[Error] = []
-        self._define_weights(top)
+        self._enter(top)
         for proto in _needed(top):
             try:
                 self._convert(proto)
@@ -73,13 +75,20 @@ class OnnxImporter:
             raise failures[0]
         return self._results(top)
 
-    def _walk(self, graph: onnx.GraphProto) -> list[Tensor]:
-        self._define_weights(graph)
-        for proto in _needed(graph):
-            self._convert(proto)
-        return self._results(graph)
+    def _walk(self, graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
+        outer = self._values
+        self._values = outer.new_child(dict(zip((value.name for value in graph.input), arguments, strict=True)))
+        try:
+            self._enter(graph)
+            for proto in _needed(graph):
+                self._convert(proto)
+            return self._results(graph)
+        finally:
+            self._values = outer
 
-    def _define_weights(self, graph: onnx.GraphProto) -> None:
+    def _enter(self, graph: onnx.GraphProto) -> None:
+        stated = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
+        self._ranks |= {name: len(kind.shape.dim) for name, kind in stated.items() if kind.HasField("shape")}
         for tensor in graph.initializer:
             with self._graph.labelled(tensor.name, f"the weights {tensor.name!r}"):
                 self._values[tensor.name] = onnx.numpy_helper.to_array(tensor)
@@ -96,19 +105,19 @@ class OnnxImporter:
     def _convert(self, proto: onnx.NodeProto) -> None:
         operator, name = _names(proto)
         with self._graph.labelled(name, f"{operator} node {name!r}"):
-            node = OnnxNode(self._graph, proto, self._opset, list(map(self._value, proto.input)))
+            inputs = list(map(self._value, proto.input))
+            node = OnnxNode(self._graph, proto, self._opset, inputs, self._ranks.get(proto.output[0]))
             try:
                 results = self._converted(operator, node)
             except UnsupportedError as error:
                 if (results := _evaluated(operator, node)) is None:
                     self._unsupported.append((f"{operator} {error}".strip(), name))
                     raise
-        self._values.update(zip(proto.output, [results] if isinstance(results, Tensor) else results, strict=False))
+        self._values.update(zip(proto.output, results if isinstance(results, list | tuple) else [results], strict=False))
 
     def _converted(self, operator: str, node: OnnxNode) -> Any:
-        if operator == "If":
-            yes, no = node.attributes["then_branch"], node.attributes["else_branch"]
-            return control.branch(node[0], lambda: self._walk(yes), lambda: self._walk(no))
+        if operator in bodies.CONVERTERS:
+            return bodies.CONVERTERS[operator](node, self._walk)
         if operator == "Constant" and "value" in node.attributes:
             return [onnx.numpy_helper.to_array(node.attributes["value"])]
         if operator not in CONVERTERS:
@@ -122,7 +131,7 @@ def _in_float32(operator: str, node: OnnxNode) -> list[Tensor]:
     """Half precision is only stored. The steps within a node could overflow it."""
     graph, dtype = node.graph, next(x.dtype for x in node.tensors if x and is_real(x.dtype))
     inputs = [graph.cast(x, "float32") if x and x.dtype == "float16" else x for x in node.tensors]
-    results = CONVERTERS[operator](OnnxNode(graph, node.proto, node.opset, inputs))
+    results = CONVERTERS[operator](OnnxNode(graph, node.proto, node.opset, inputs, node.rank))
     results = [results] if isinstance(results, Tensor) else results
     statistics = results[1:] if operator == "LayerNormalization" else []
     return [graph.cast(y, dtype) if y.dtype == "float32" and y not in statistics else y for y in results]
@@ -132,7 +141,7 @@ def _evaluated(operator: str, node: OnnxNode) -> list[np.ndarray] | None:
     """ONNX's own result for a node that we lack, if it works on constants alone."""
     given = {name: value for name, value in zip(node.proto.input, node.inputs, strict=True) if name}
     arrays = {name: value.array if isinstance(value, Tensor) else value for name, value in given.items()}
-    if any(array is None for array in arrays.values()) or subgraphs(node.proto):
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()) or subgraphs(node.proto):
         return None
     if operator in _RANDOM or not onnx.defs.has(operator):
         return None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.inliner import inline_local_functions
 
 from tvm_rnn import limits
 from tvm_rnn.errors import Error, mismatch
@@ -14,6 +15,7 @@ from tvm_rnn.frontends.onnx.importer import OnnxImporter
 from tvm_rnn.frontends.onnx.node import all_graphs, dtype_of
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.source import Model, Runner
+from tvm_rnn.model.tensor import Tensor
 
 _OLDEST_OPSET = 11  # an older file is converted to it
 
@@ -31,7 +33,7 @@ def read(path: Path) -> "OnnxModel":
         limits.check(f"the elements of {tensor.name!r}", math.prod(tensor.dims), limits.TENSOR_ELEMENTS)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, path.parent, files)
-    return OnnxModel(path.name, proto)
+    return OnnxModel(path.name, inline_local_functions(proto) if proto.functions else proto)
 
 
 def _tensors(top: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
@@ -96,6 +98,8 @@ class OnnxModel(Model):
             proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
         results = OnnxImporter(self._name, graph, _opset(proto), inputs).run(proto.graph)
         graph.outputs = dict(zip((value.name for value in proto.graph.output), results, strict=True))
+        for name in (name for name, result in graph.outputs.items() if not isinstance(result, Tensor)):
+            raise mismatch(f"output {name!r}", "a tensor", "a value of the kind sequence")
 
     def reference(self) -> tuple[str, Runner] | None:
         import onnxruntime

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tvm_rnn.frontends.onnx import quantised, recurrent, spectra, windows
+from tvm_rnn.frontends.onnx import quantised, recurrent, sequences, spectra, windows
 from tvm_rnn.frontends.onnx.node import OnnxNode, dtype_of
-from tvm_rnn.model import arithmetic, indexing, products, reducing, shaping
+from tvm_rnn.model import arithmetic, composites, indexing, products, reducing, shaping
 from tvm_rnn.model.arithmetic import absolute, where
 from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.sizes import equals, product
@@ -86,6 +86,10 @@ def _shrink(node: OnnxNode) -> Tensor:
     return node.graph.cast(where(x < -bound, x + bias, where(x > bound, x - bias, 0)), node[0].dtype)
 
 
+def _reverse_sequence(node: OnnxNode) -> Tensor:
+    return composites.reversed_within(node[0], node[1], node.get("time_axis", 0), node.get("batch_axis", 1))
+
+
 def _dropout(node: OnnxNode) -> list[Tensor]:
     if node[2] and node.constant(2, "training flags").any():
         raise UnsupportedError("in training mode")
@@ -133,6 +137,11 @@ def _reshape(node: OnnxNode) -> Tensor:
     return shaping.reshape(
         node[0], [node[0].shape[a] if keeps[a] else size for a, size in enumerate(node.sizes(1, "shape"))]
     )
+
+
+def _squeeze(node: OnnxNode) -> Tensor:
+    axes = node.numbers(1, "axes")
+    return shaping.squeeze(node[0], axes) if axes else shaping.squeeze_all(node[0], node.rank)
 
 
 def _flatten(node: OnnxNode) -> Tensor:
@@ -220,6 +229,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(recurrent.OPERATORS, recurrent.convert),
     **quantised.CONVERTERS,
+    **sequences.CONVERTERS,
     **spectra.CONVERTERS,
     **windows.CONVERTERS,
     "ArgMax": partial(_arg_extreme, True),
@@ -280,6 +290,7 @@ CONVERTERS: dict[str, Converter] = {
     "Reciprocal": lambda node: 1 / node[0],
     "Relu": lambda node: arithmetic.relu(node[0]),
     "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
     "ScatterElements": lambda node: _scatter(node, indexing.element_ids(node[0], node[1], node.get("axis", 0))),
     "ScatterND": lambda node: _scatter(node, indexing.tuple_ids(node[0], node[1])),
     "Selu": lambda node: arithmetic.elu(node[0], node.get("alpha", 1.6732632), node.get("gamma", 1.050701)),
@@ -293,7 +304,7 @@ CONVERTERS: dict[str, Converter] = {
     "Softsign": lambda node: arithmetic.softsign(node[0]),
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
-    "Squeeze": lambda node: shaping.squeeze(node[0], node.numbers(1, "axes") or None),
+    "Squeeze": _squeeze,
     "Sum": partial(_variadic, "add"),
     "ThresholdedRelu": lambda node: where(node[0] > node.get("alpha", 1), node[0], 0),
     "Tile": lambda node: shaping.tile(node[0], node.sizes(1, "repeats")),

@@ -1,4 +1,4 @@
-"""Reads float TFLite files."""
+"""Reads TFLite files."""
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import read_bytes, refuse_unsupported
-from tvm_rnn.frontends.tflite.file import File, TensorEntry
-from tvm_rnn.frontends.tflite.operators import convert, unsupported
+from tvm_rnn.frontends.tflite.file import File
+from tvm_rnn.frontends.tflite.importer import CONTROL, TFLiteImporter
+from tvm_rnn.frontends.tflite.operators import unsupported
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.source import Model, Runner
-from tvm_rnn.model.tensor import Tensor
 
 
 def read(path: Path) -> Model:
     file = File(path, read_bytes(path))
-    refuse_unsupported(str(path), ((reason, node.name) for node in file.nodes if (reason := unsupported(node))))
+    ordinary = (node for node in file.nodes if node.kind not in CONTROL)
+    refuse_unsupported(str(path), ((reason, node.name) for node in ordinary if (reason := unsupported(node))))
     file.check_types()
     return TFLiteModel(file)
 
@@ -40,25 +40,9 @@ class TFLiteModel(Model):
 
     def trace(self, graph: Graph) -> None:
         shapes = graph.declare(self.input_shapes())
-        values = {entry: graph.input(entry.name, shapes[entry.name], entry.dtype) for entry in self.file.inputs}
-        variables: set[TensorEntry] = set()
-
-        def tensor(entry: TensorEntry) -> Tensor:
-            if entry not in values and entry.data is None:
-                raise Error(f"tensor {entry.name!r} is read before any node computes it")
-            return values.get(entry) or graph.constant(entry.data)
-
-        for node in self.file.nodes:
-            with graph.labelled(node.name, str(node)):
-                own = {entry for entry in node.inputs if entry and entry.is_variable}  # a layer's state, from zero
-                if shared := own & variables:
-                    raise Error(f"it shares the variable {shared.pop().name!r} with another node, which is unsupported")
-                variables |= own
-                results = convert(
-                    node, [tensor(entry) if entry and entry not in own else None for entry in node.inputs]
-                )
-                values |= {entry: graph.cast(x, entry.dtype) for entry, x in zip(node.outputs, results, strict=True)}
-        graph.outputs = {entry.name: tensor(entry) for entry in self.file.outputs}
+        inputs = [graph.input(entry.name, shapes[entry.name], entry.dtype) for entry in self.file.inputs]
+        results = TFLiteImporter(self.file, graph).run(inputs)
+        graph.outputs = {entry.name: y for entry, y in zip(self.file.outputs, results, strict=True)}
 
     def reference(self) -> tuple[str, Runner] | None:
         if not find_spec("ai_edge_litert") or any(node.is_custom for node in self.file.nodes):

@@ -1,15 +1,15 @@
-"""The main graph of a .tflite file, read and checked in one go, as a flatbuffer fails only where it is touched."""
+"""A .tflite file, read and checked in one go, as a flatbuffer fails only where it is touched."""
 
 import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tvm_rnn import limits
-from tvm_rnn.errors import Error, mismatch, optional_module
+from tvm_rnn.errors import Error, mismatch, one_of, optional_module
 
 schema = optional_module("tflite", "tflite")
 
@@ -23,7 +23,15 @@ def _names(enumeration: type) -> dict[int, str]:
 
 
 _OPERATORS, _OPTIONS, _TYPES = map(_names, (schema.BuiltinOperator, schema.BuiltinOptions, schema.TensorType))
-_COMPUTED_TYPES = ("float32", "int32", "int64", "bool")
+_COMPUTED_TYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
+
+
+class Grid(NamedTuple):
+    """A quantised tensor stands for (stored - zero_point) * scale. There may be one of each along an axis."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,7 @@ class TensorEntry:
     signature: list[int]  # -1 where a size is free
     is_variable: bool
     data: np.ndarray | None
+    grid: Grid | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +71,12 @@ class TFLiteNode:
         return self.is_custom or bool(self.option("TimeMajor"))
 
 
+class Subgraph(NamedTuple):
+    inputs: list[TensorEntry]
+    outputs: list[TensorEntry]
+    nodes: list[TFLiteNode]
+
+
 class File:
     def __init__(self, path: Path, data: bytes) -> None:
         self.path, self.data = path, data
@@ -69,13 +84,13 @@ class File:
             raise mismatch(str(path), "a TFLite file, with TFL3 in its first 8 bytes", data[:8])
         try:
             self.model = schema.Model.GetRootAs(data)
-            self.graph = graph = self.model.Subgraphs(0)
-            limits.check(f"the operators in {path}", graph.OperatorsLength(), limits.NODES)
-            limits.check(f"the tensors in {path}", graph.TensorsLength(), 10 * limits.NODES)
-            self.tensors = {index: self._tensor(index) for index in range(graph.TensorsLength())}
-            self.inputs = [self.tensors[index] for index in _integers(graph.InputsAsNumpy())]
-            self.outputs = [self.tensors[index] for index in _integers(graph.OutputsAsNumpy())]
-            self.nodes = [self._node(graph.Operators(index)) for index in range(graph.OperatorsLength())]
+            limits.check(f"the subgraphs in {path}", self.model.SubgraphsLength(), limits.NODES)
+            graphs = list(map(self.model.Subgraphs, range(self.model.SubgraphsLength())))
+            limits.check(f"the operators in {path}", sum(graph.OperatorsLength() for graph in graphs), limits.NODES)
+            limits.check(f"the tensors in {path}", sum(graph.TensorsLength() for graph in graphs), 10 * limits.NODES)
+            self.subgraphs = list(map(self._subgraph, graphs))
+            self.inputs, self.outputs, _ = self.subgraphs[0]
+            self.nodes = [node for subgraph in self.subgraphs for node in subgraph.nodes]
         except DAMAGE as error:
             raise Error(f"{path} is truncated or damaged: its {len(data):,} bytes hold no whole model") from error
         for role, tensors in ("inputs", self.inputs), ("outputs", self.outputs):
@@ -86,16 +101,16 @@ class File:
         """Float16 weights are exact in float32, so they alone may be stored in another type."""
         used = [tensor for node in self.nodes for tensor in (*node.inputs, *node.outputs) if tensor]
         for tensor in (*self.inputs, *used):
-            if tensor.dtype in ("int8", "uint8", "int16", "int4"):
-                raise Error(
-                    f"{self.path} is quantised (tensor {tensor.name!r} is {tensor.dtype}): "
-                    "build the float model instead, with precision int8 if you want it small"
-                )
-            if tensor.dtype not in _COMPUTED_TYPES and (tensor.dtype != "float16" or tensor.data is None):
-                raise mismatch(f"the type of tensor {tensor.name!r}", " or ".join(_COMPUTED_TYPES), tensor.dtype)
+            is_weight = tensor.dtype == "float16" and tensor.data is not None
+            if tensor.dtype not in (*_COMPUTED_TYPES, "resource") and not is_weight:
+                raise mismatch(f"the type of tensor {tensor.name!r}", one_of(_COMPUTED_TYPES), tensor.dtype)
 
-    def _tensor(self, index: int) -> TensorEntry:
-        tensor = self.graph.Tensors(index)
+    def _subgraph(self, graph: Any) -> Subgraph:
+        tensors = {index: self._tensor(index, graph.Tensors(index)) for index in range(graph.TensorsLength())}
+        inputs, outputs = ([tensors[n] for n in _integers(ids)] for ids in (graph.InputsAsNumpy(), graph.OutputsAsNumpy()))
+        return Subgraph(inputs, outputs, [self._node(graph.Operators(n), tensors) for n in range(graph.OperatorsLength())])
+
+    def _tensor(self, index: int, tensor: Any) -> TensorEntry:
         name = (tensor.Name() or b"").decode() or f"tensor_{index}"
         shape, dtype = _integers(tensor.ShapeAsNumpy()), _TYPES.get(tensor.Type(), "unknown").lower()
         limits.check(f"the rank of tensor {name!r}", max(len(shape), tensor.ShapeSignatureLength()), _MAX_RANK)
@@ -108,11 +123,10 @@ class File:
             data = np.frombuffer(buffer.DataAsNumpy() if buffer.DataLength() else outside, dtype).reshape(shape)
         elif dtype in _COMPUTED_TYPES and 0 in shape:
             data = np.zeros(shape, dtype)
-        return TensorEntry(
-            index, name, dtype, _integers(tensor.ShapeSignatureAsNumpy()) or shape, tensor.IsVariable(), data
-        )
+        signature, grid = _integers(tensor.ShapeSignatureAsNumpy()) or shape, _grid(tensor.Quantization(), dtype)
+        return TensorEntry(index, name, dtype, signature, tensor.IsVariable(), data, grid)
 
-    def _node(self, operator: Any) -> TFLiteNode:
+    def _node(self, operator: Any, tensors: dict[int, TensorEntry]) -> TFLiteNode:
         entry = self.model.OperatorCodes(operator.OpcodeIndex())
         code = max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode())
         is_custom = code == schema.BuiltinOperator.CUSTOM
@@ -122,9 +136,17 @@ class File:
             options = getattr(schema, options_name)()
             options.Init(table.Bytes, table.Pos)
             getattr(options, "TimeMajor", bool)()  # read before the conversion, so it must be intact
-        inputs = [None if index == -1 else self.tensors[index] for index in _integers(operator.InputsAsNumpy())]
-        outputs = [self.tensors[index] for index in _integers(operator.OutputsAsNumpy())]
+        inputs = [None if index == -1 else tensors[index] for index in _integers(operator.InputsAsNumpy())]
+        outputs = [tensors[index] for index in _integers(operator.OutputsAsNumpy())]
         return TFLiteNode(kind, is_custom, inputs, outputs, options)
+
+
+def _grid(parameters: Any, dtype: str) -> Grid | None:
+    if "int" not in dtype or not parameters or not parameters.ScaleLength() or not parameters.ScaleAsNumpy().any():
+        return None
+    scale = np.squeeze(parameters.ScaleAsNumpy())
+    zero_point = np.resize(_integers(parameters.ZeroPointAsNumpy()) or [0], scale.shape)
+    return Grid(scale, zero_point.astype(dtype), parameters.QuantizedDimension())
 
 
 def _integers(vector: Any) -> list[int]:

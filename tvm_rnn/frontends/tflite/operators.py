@@ -7,10 +7,11 @@ from typing import Any
 from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.tflite import recurrent
 from tvm_rnn.frontends.tflite.file import TFLiteNode
-from tvm_rnn.model import arithmetic, indexing, products, reducing, shaping, windows
+from tvm_rnn.model import arithmetic, composites, indexing, products, reducing, shaping, windows
 from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.sizes import equals
 from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.base import Dim
 from tvm_rnn.ops.windows import Window
 
 Converter = Callable[..., Any]  # from a node and its inputs to a tensor, or a list of them
@@ -52,15 +53,21 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
 }
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     "ADD_N": lambda *terms: reduce(Tensor.__add__, terms),
+    "ATAN2": lambda y, x: y.graph.map("atan2", y, x),
+    "BROADCAST_ARGS": lambda a, b: a.graph.constant(shaping.broadcast(shaping.full(a.graph, a.sizes(), 0), b.sizes()).shape, "int64"),
+    "BROADCAST_TO": lambda x, shape: shaping.broadcast(x, shape.sizes()),
     "CAST": lambda x: x,  # every result takes its tensor's type
     "CEIL": arithmetic.ceil,
     "DEQUANTIZE": lambda x: x,
     "DIV": arithmetic.divide,
+    "DYNAMIC_UPDATE_SLICE": lambda x, part, corner: shaping.paste(x, part, corner.sizes("its start")),
     "ELU": arithmetic.elu,
     "EMBEDDING_LOOKUP": lambda ids, table: indexing.take(table, ids, 0, "index"),
     "EXPAND_DIMS": lambda x, axis: shaping.unsqueeze(x, axis.numbers("its axis")),
     "FILL": lambda shape, value: shaping.broadcast(value, shape.sizes()),
     "FLOOR_DIV": lambda a, b: arithmetic.divide(a, b, "floor_divide"),
+    "FLOOR_MOD": lambda a, b: arithmetic.divide(a, b, "modulo"),
+    "GATHER_ND": lambda x, ids: indexing.gather(x, 0, indexing.tuple_ids(x, ids, 0, "index")),
     "GREATER": Tensor.__gt__,
     "GREATER_EQUAL": Tensor.__ge__,
     "HARD_SWISH": arithmetic.hard_swish,
@@ -69,16 +76,22 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "NOT_EQUAL": lambda a, b: ~arithmetic.equal(a, b),
     "POW": arithmetic.power,
     "PRELU": arithmetic.leaky_relu,
+    "QUANTIZE": lambda x: x,
+    "RANGE": lambda a, b, step: shaping.arange(a.graph, a.sizes("its start")[0], b.sizes("its end")[0], *step.numbers("its step")),
     "RELU": ACTIVATIONS[1],
     "RELU6": ACTIVATIONS[3],
     "RELU_0_TO_1": lambda x: arithmetic.clip(x, 0, 1),
     "RELU_N1_TO_1": ACTIVATIONS[2],
     "REVERSE_V2": lambda x, axes: shaping.flip(x, axes.numbers("its axes")),
     "RSQRT": arithmetic.rsqrt,
+    "ROUND": arithmetic.unary("round"),
+    "SELECT": lambda flags, a, b: arithmetic.where(shaping.along(flags, 0, a.ndim) if flags.ndim == 1 else flags, a, b),
     "SHAPE": lambda x: x.graph.constant(x.shape, "int64"),
+    "SIGN": arithmetic.sign,
     "SQUARE": lambda x: x * x,
     "SQUARED_DIFFERENCE": lambda a, b: arithmetic.power(a - b, 2),
     "TILE": lambda x, counts: shaping.tile(x, counts.sizes("its counts")),
+    "TOPK_V2": lambda x, count: list(indexing.top_k(x, -1, count.sizes("its count")[0])),
     "TRANSPOSE": lambda x, order: shaping.transpose(x, order.numbers("its order")),
     "ZEROS_LIKE": lambda x: shaping.full(x.graph, x.shape, 0, x.dtype),
 }
@@ -97,9 +110,47 @@ def _reduction(function: str, node: TFLiteNode, x: Tensor, axes: Tensor) -> Tens
     return reducing.mean(x, *options) if function == "mean" else reducing.reduce(x, function, *options)
 
 
-def _pad(node: TFLiteNode, x: Tensor, amounts: Tensor, value: Any = 0) -> Tensor:
+def _pairs(amounts: Tensor) -> list[tuple[Dim, Dim]]:
     sizes = amounts.sizes("its padding")
-    return shaping.pad(x, list(zip(sizes[::2], sizes[1::2], strict=True)), value=value)
+    return list(zip(sizes[::2], sizes[1::2], strict=True))
+
+
+def _pad(node: TFLiteNode, x: Tensor, amounts: Tensor, value: Any = 0) -> Tensor:
+    return shaping.pad(x, _pairs(amounts), value=value)
+
+
+def _mirror_pad(node: TFLiteNode, x: Tensor, amounts: Tensor) -> Tensor:
+    return shaping.pad(x, _pairs(amounts), "symmetric" if node.option("Mode") else "reflect")
+
+
+def _space_to_batch(node: TFLiteNode, x: Tensor, blocks: Tensor, amounts: Tensor) -> Tensor:
+    """With the next, it is how a dilated convolution is written."""
+    sizes = blocks.numbers("its blocks")
+    x = shaping.pad(x, [(0, 0), *_pairs(amounts), *[(0, 0)] * (x.ndim - 1 - len(sizes))])
+    for axis, block in reversed(list(enumerate(sizes, 1))):
+        parts = shaping.reshape(x, [*x.shape[:axis], x.shape[axis] // block, block, *x.shape[axis + 1 :]])
+        x = shaping.flatten(shaping.move_axis(parts, axis + 1, 0), 0, 2)
+    return x
+
+
+def _batch_to_space(node: TFLiteNode, x: Tensor, blocks: Tensor, crops: Tensor) -> Tensor:
+    for axis, (block, (before, after)) in enumerate(zip(blocks.numbers("its blocks"), _pairs(crops), strict=True), 1):
+        parts = shaping.move_axis(shaping.reshape(x, [block, x.shape[0] // block, *x.shape[1:]]), 0, axis + 1)
+        x = shaping.pad_along(shaping.flatten(parts, axis, axis + 2), axis, -before, -after)
+    return x
+
+
+def _one_hot(node: TFLiteNode, ids: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+    return arithmetic.where(indexing.one_hot(ids, depth.sizes("its depth")[0], node.option("Axis")), on, off)
+
+
+def _running_sum(node: TFLiteNode, x: Tensor, axis: Tensor) -> Tensor:
+    return reducing.running_sum(x, axis.numbers("its axis")[0], bool(node.option("Exclusive")), bool(node.option("Reverse")))
+
+
+def _squeeze(node: TFLiteNode, x: Tensor) -> Tensor:
+    axes = node.integers("SqueezeDims")
+    return shaping.squeeze(x, axes) if axes else shaping.squeeze_all(x, len(node.outputs[0].signature) or None)
 
 
 def _split_v(node: TFLiteNode, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
@@ -191,8 +242,10 @@ _CONVERTERS: dict[str, Converter] = {
     "ARG_MIN": lambda node, x, axis: indexing.arg_extreme(x, axis.numbers("its axis")[0], False),
     "AVERAGE_POOL_2D": partial(_pool, windows.average_pool),
     "BATCH_MATMUL": _batch_matmul,
+    "BATCH_TO_SPACE_ND": _batch_to_space,
     "CONCATENATION": lambda node, *parts: shaping.concat(parts, node.option("Axis")),
     "CONV_2D": _convolution,
+    "CUMSUM": _running_sum,
     "DEPTHWISE_CONV_2D": _convolution,
     "FULLY_CONNECTED": _fully_connected,
     "GATHER": _gather,
@@ -200,18 +253,24 @@ _CONVERTERS: dict[str, Converter] = {
     "LEAKY_RELU": lambda node, x: arithmetic.leaky_relu(x, node.option("Alpha")),
     "MAX_POOL_2D": partial(_pool, windows.max_pool),
     "MEAN": partial(_reduction, "mean"),
+    "MIRROR_PAD": _mirror_pad,
+    "ONE_HOT": _one_hot,
     "PACK": lambda node, *parts: shaping.stack(parts, node.option("Axis")),
     "PAD": _pad,
     "PADV2": _pad,
+    "REDUCE_ALL": partial(_reduction, "minimum"),
+    "REDUCE_ANY": partial(_reduction, "maximum"),
     "REDUCE_MAX": partial(_reduction, "maximum"),
     "REDUCE_MIN": partial(_reduction, "minimum"),
     "REDUCE_PROD": partial(_reduction, "multiply"),
     "RESHAPE": lambda node, x, shape=None: shaping.reshape(x, shape.sizes() if shape else node.integers("NewShape")),
+    "REVERSE_SEQUENCE": lambda node, x, n: composites.reversed_within(x, n, node.option("SeqDim"), node.option("BatchDim")),
     "SLICE": _slice,
     "SOFTMAX": lambda node, x: reducing.softmax(x if node.option("Beta") == 1 else x * node.option("Beta"), [-1]),
+    "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPLIT": _split,
     "SPLIT_V": _split_v,
-    "SQUEEZE": lambda node, x: shaping.squeeze(x, node.integers("SqueezeDims") or None),
+    "SQUEEZE": _squeeze,
     "STRIDED_SLICE": _strided_slice,
     "SUM": partial(_reduction, "add"),
     "TRANSPOSE_CONV": _transpose_conv,
@@ -222,12 +281,13 @@ _CONVERTERS: dict[str, Converter] = {
 def unsupported(node: TFLiteNode) -> str | None:
     """What to call a node that we cannot compile."""
     if node.is_custom != (node.kind == "UNIDIRECTIONAL_SEQUENCE_GRU"):
-        return f"custom {node.kind}"
+        advice = ": convert with a fixed batch size, or export to ONNX" if "TensorList" in node.kind else ""
+        return f"custom {node.kind}{advice}"
     if node.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" and any(node.inputs[20:]):
         return f"{node.kind} with layer normalisation"
     if node.kind == "BIDIRECTIONAL_SEQUENCE_LSTM" and any(node.inputs[39:]):
         return f"{node.kind} with an auxiliary input"
-    known = node.kind in (*_CONVERTERS, *recurrent.OPERATORS, "QUANTIZE")  # the last is refused by its type
+    known = node.kind in (*_CONVERTERS, *recurrent.OPERATORS)
     return None if known and node.outputs else node.kind
 
 

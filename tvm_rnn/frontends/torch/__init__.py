@@ -1,5 +1,6 @@
-"""Reads PyTorch modules through `torch.export`, keeping each recurrent layer whole."""
+"""Reads PyTorch modules and files through `torch.export`, keeping each recurrent layer whole."""
 
+from pathlib import Path
 from typing import Any
 
 from tvm_rnn.errors import optional_module
@@ -11,3 +12,10 @@ def from_torch(module: Any, example_inputs: Any) -> Model:
     from tvm_rnn.frontends.torch.model import TorchModel
 
     return TorchModel(module, example_inputs)
+
+
+def read(path: Path) -> Model:
+    optional_module("torch", "torch")
+    from tvm_rnn.frontends.torch import files
+
+    return files.read(path)

@@ -14,29 +14,29 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from tvm_rnn.errors import mismatch
-from tvm_rnn.frontends.torch import operators, sizes, state
+from tvm_rnn.frontends.torch import fourier, operators, sizes, state
 from tvm_rnn.frontends.torch.substitutes import CellCounter, Substitutes
 
+FreeAxes = Mapping[str, Sequence[int]]  # names a file's inputs, in order, with the axes that may vary
 _DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
 
 
 class FlatModule(torch.nn.Module):
     """A module in evaluation mode as a function of plain tensors: its inputs, and then the states that it carries."""
 
-    def __init__(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, module: torch.nn.Module, arguments: tuple[Any, ...], free: FreeAxes | None) -> None:
         super().__init__()
         named = inspect.signature(module.forward).bind(*arguments).arguments
+        named = dict(zip(free, arguments, strict=True)) if free else named
         self.examples = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors(named)}
+        self.free = free or {name: range(tensor.ndim) for name, tensor in self.examples.items()}
         self.leaves, self.structure = pytree.tree_flatten(arguments)
         for name, tensor in [*self.examples.items(), *module.named_parameters()]:
             if tensor.dtype not in _DTYPES:
                 raise mismatch(f"the dtype of {name!r}", "float32, int64, int32 or bool", tensor.dtype)
         with CellCounter() as self.counter:
             result = self._result(state.snapshot(module), list(self.examples.values()))
-        self.output_names = [str(name) for name, _ in tensors(result)] if isinstance(result, Mapping) else []
-        if not self.output_names:
-            count = len(list(tensors({"output": result})))
-            self.output_names = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+        self.output_names = list(outputs(result))
         if not self.examples or not self.output_names:
             raise mismatch(f"the inputs and results of {type(module).__name__}", "at least one tensor each", "none")
         self.memory = state.Memory(state.snapshot(module), self.call, list(self.examples.values()))
@@ -60,7 +60,7 @@ class FlatModule(torch.nn.Module):
 
     def export(self) -> ExportedProgram:
         decompositions = torch.export.default_decompositions()
-        for operator in filter(operators.find, list(decompositions)):
+        for operator in [op for op in decompositions if operators.find(op) or op.__name__ in fourier.OPERATORS]:
             decompositions.pop(operator)
         # Without this setting, every size that is 1 in the example would be fixed, and the others could not be 1.
         with shape_config.patch(backed_size_oblivious=True), patch.object(math, "sqrt", _square_root):
@@ -76,7 +76,9 @@ class FlatModule(torch.nn.Module):
         expected, states = self.call(state.snapshot(self.module), examples), self.memory.initial(examples)
         states, free = pytree.tree_map(torch.clone, states), torch.export.ShapesCollection()
         unset = [states[name] for name, start in self.memory.starts.items() if start is None]
-        for tensor in examples + pytree.tree_leaves(unset):
+        for tensor, axes in zip(examples, self.free.values(), strict=True):
+            free[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+        for tensor in pytree.tree_leaves(unset):
             free[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
         program = torch.export.export(self, (examples, states), dynamic_shapes=free, strict=False)
         for name, tensor, node in zip(self.output_names, expected, program.graph.output_node().args[0], strict=False):
@@ -109,6 +111,13 @@ def _square_root(x: Any, original: Any = math.sqrt) -> Any:
 def input_nodes(program: ExportedProgram) -> list[torch.fx.Node]:
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     return [placeholders[name] for name in program.graph_signature.user_inputs]
+
+
+def outputs(result: Any) -> dict[str, torch.Tensor]:
+    if isinstance(result, Mapping):
+        return {str(name): tensor for name, tensor in tensors(result)}
+    found = [tensor for _, tensor in tensors({"output": result})]
+    return {"output" if len(found) == 1 else f"output_{index}": tensor for index, tensor in enumerate(found)}
 
 
 def tensors(named: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

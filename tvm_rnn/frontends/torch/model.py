@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_aggregate, map_arg
 
 from tvm_rnn import limits
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.frontends.torch import operators, sizes, state
-from tvm_rnn.frontends.torch.export import FlatModule, input_nodes, tensors
+from tvm_rnn.frontends.torch import fourier, operators, sizes, state, unrolling
+from tvm_rnn.frontends.torch.export import FlatModule, FreeAxes, input_nodes, tensors
+from tvm_rnn.frontends.torch.replay import ON_VALUES, first_line
 from tvm_rnn.frontends.torch.substitutes import RECURRENT
 from tvm_rnn.model import control, shaping
 from tvm_rnn.model.graph import Graph
@@ -28,25 +29,27 @@ _TYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torc
 
 
 class TorchModel(Model):
-    def __init__(self, module: Any, example_inputs: Any) -> None:
+    def __init__(self, module: Any, example_inputs: Any, title: str = "", free: FreeAxes | None = None) -> None:
         if not isinstance(module, torch.nn.Module):
             raise mismatch("module", "a torch.nn.Module", type(module).__name__)
         if not isinstance(example_inputs, torch.Tensor | tuple | list):
             raise mismatch("example_inputs", "a tensor or a tuple of arguments", type(example_inputs).__name__)
         arguments = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
-        title = type(module).__name__
+        title = title or type(module).__name__
         failure = f"cannot call {title} with example_inputs"
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                self.module = FlatModule(module, arguments)
+                self.module = FlatModule(module, arguments, free)
                 failure = f"torch.export cannot trace {title}"
                 if self.module.memory.changed:
                     self.module.memory.check()
                 self.program = self.module.export()
         except Error:
             raise
+        except GuardOnDataDependentSymNode as error:
+            raise Error(f"{failure}: {first_line(error).partition(' (unhinted')[0]}; {ON_VALUES}") from error
         except Exception as error:
-            raise Error(f"{failure}: {next(iter(str(error).strip().splitlines()), repr(error))}") from error
+            raise Error(f"{failure}: {first_line(error)}") from error
         limits.check(f"the operators in {title}", len(self.program.graph.nodes), limits.NODES)
         self.inputs = dict(zip(self.module.examples, input_nodes(self.program), strict=False))
         self.known = _constants(self.program)
@@ -55,6 +58,16 @@ class TorchModel(Model):
         if obstacles:
             listed = ", ".join(_title(node, reason) for reason, node in reversed(obstacles.items()))
             raise Error(f"{title} has unsupported operators: {listed}")
+        for name in (name for name, node in self.outputs.items() if _is_complex(node)):
+            raise Error(f"{title} gives complex values in {name!r}: return torch.view_as_real of them")
+        for node in (node for node in self.updates if node in self.needed and _is_complex(node)):
+            raise Error(f"{title} keeps complex values between calls: keep torch.view_as_real of them")
+        if steps := unrolling.steps(self.nodes, self.known, max(self.module.counter.calls.values(), default=0)):
+            warnings.warn(
+                f"{title} has a Python loop of {steps} steps, which is unrolled: the length is fixed, and the build "
+                'grows with it. Pass one step to tvm_rnn.layers.Scan(step, carry={"output": "input"}) to keep a loop',
+                stacklevel=4,
+            )
 
     def _find_needed(self) -> None:
         """The nodes that the outputs need at run time, through any states that are read. Sizes need none."""
@@ -101,8 +114,8 @@ class TorchModel(Model):
             walk.resume(name, node, update, start, node in self.needed)
         guards = sizes.guards(next(iter(self.inputs.values())).meta["val"])
         for condition, frame in guards:
-            if place := sizes.place([frame]):  # PyTorch's own tests mostly choose among ways to the same result
-                walk.require(condition, f"the test of sizes at {place}")
+            if tester := sizes.tester(frame):
+                walk.require(condition, f"the test of sizes {tester}")
         for condition, place in self.module.mode.conditions:
             walk.require(condition, f"squeeze ({place})" if place else "squeeze")
         for name, node in self.inputs.items():
@@ -137,8 +150,13 @@ class _Walk:
     def value(self, node: Node) -> Any:
         if node not in self.values:
             known: Any = self.known[node] if node in self.known else self.symbols.value(node.meta["val"])
-            self.values[node] = self.graph.constant(known.numpy().copy()) if torch.is_tensor(known) else known
+            self.values[node] = self._constant(known) if torch.is_tensor(known) else known
         return self.values[node]
+
+    def _constant(self, x: torch.Tensor) -> Tensor | fourier.Complex:
+        if x.is_complex():
+            return fourier.Complex(*(self.graph.constant(part.numpy(force=True).copy()) for part in (x.real, x.imag)))
+        return self.graph.constant(x.numpy().copy())
 
     def require(self, condition: Any, title: str) -> None:
         with self.graph.labelled(title):
@@ -164,17 +182,26 @@ class _Walk:
             name += f"_l{earlier}" if (earlier := self.layers.count(name) - 1) else ""
         with self.graph.labelled(name, _title(node, _written(node))):
             result = self.value(node.args[0])[node.args[1]] if node.target is operator.getitem else self._built(node)
-            if isinstance(result, Tensor):  # the sizes that later nodes take are export's formulas, so they must hold
-                shaping.conform(result, self.shape(node.meta["val"]), "a result")
+            for part in (result.real, result.imag) if isinstance(result, fourier.Complex) else [result]:
+                if isinstance(part, Tensor):  # the sizes that later nodes take are export's formulas, so they must hold
+                    shaping.conform(part, self.shape(node.meta["val"]), "a result")
             self.values[node] = result
 
     def _built(self, node: Node) -> Any:
-        table, function = operators.find(node.target)  # type: ignore[misc]
         rest = node.target._schema.arguments[len(node.args) :]
         given = [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
         arguments = list(map_arg(given, self.value))
+        if not _is_fourier(node):
+            return self._real(node, given, arguments)
+        if function := fourier.OPERATORS.get(node.target.__name__):
+            return function(*arguments)
+        x, *rest = arguments
+        return fourier.Complex(*(self._real(node, given, [part, *rest]) for part in (x.real, x.imag)))
+
+    def _real(self, node: Node, given: list[Any], arguments: list[Any]) -> Any:
+        table, function = operators.find(node.target)  # type: ignore[misc]
         examples = node.meta["val"] if isinstance(node.meta["val"], Sequence) else [node.meta["val"]]
-        dtype = _dtype(examples[0].dtype)
+        dtype = _dtype(examples[0].dtype.to_real())
         if table is operators.GENERAL:
             return function(operators.Result(self.graph, self.shape(examples[0]), dtype, len(examples)), *arguments)
         if table is operators.COMPARISONS:
@@ -196,7 +223,15 @@ def _dtype(dtype: torch.dtype) -> str:
 
 
 def _is_size(node: Node) -> bool:
-    return isinstance(value := node.meta.get("val"), int | sizes.SYMBOLIC) and not free_unbacked_symbols(value)
+    return isinstance(value := node.meta.get("val"), int | sizes.SYMBOLIC) and sizes.is_known(value)
+
+
+def _is_complex(node: Node) -> bool:
+    return torch.is_tensor(value := node.meta.get("val")) and value.is_complex()
+
+
+def _is_fourier(node: Node) -> bool:
+    return node.target.__name__ == "stft.default" or any(map(_is_complex, [node, *node.all_input_nodes]))
 
 
 def _constants(program: torch.export.ExportedProgram) -> dict[Node, Any]:
@@ -238,6 +273,10 @@ def _obstacle(node: Node, known: Mapping[Node, Any]) -> str | None:
         return "max pooling that returns indices" if node.args[1] and "max_pool" in node.args[0].name else None
     if name == "packed":
         return "using a PackedSequence's data or batch_sizes"
+    if _is_fourier(node):
+        is_known = node.target.__name__ in fourier.OPERATORS or (name in fourier.MOVES and operators.find(node.target))
+        is_single = torch.is_tensor(result) and result.dtype in (torch.float32, torch.complex64)
+        return None if is_known and is_single else f"{_written(node)} of complex values"
     if not operators.find(node.target):  # arithmetic on sizes that depend on values is the fault of their source
         return None if isinstance(result, sizes.SYMBOLIC) and name != "_local_scalar_dense" else _written(node)
     if torch.is_tensor(result) and result.dtype not in _TYPES:

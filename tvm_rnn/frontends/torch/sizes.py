@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, optimization_hint
 
 from tvm_rnn.model import arithmetic, sizes
 from tvm_rnn.model.graph import Graph
@@ -20,6 +20,7 @@ from tvm_rnn.ops.base import Dim, wide
 
 SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_REPLAYS = {f"{_OURS}{name}.py" for name in ("exported", "interpreter")}  # their tests of sizes are a file's own
 _FINEST_EXACT_FRACTION = 1 << 16
 
 _ON_BOTH: dict[str, Callable[..., Any]] = {"Add": operator.add, "Mul": operator.mul}
@@ -60,6 +61,11 @@ def expression_of(size: Any) -> Any:
 
 def in_example(size: Any) -> int:
     return int(optimization_hint(size))
+
+
+def is_known(number: Any) -> bool:
+    """Whether it follows from sizes alone, and not from the values in a tensor."""
+    return not isinstance(number, SYMBOLIC) or not free_unbacked_symbols(number)
 
 
 class Symbols:
@@ -122,6 +128,13 @@ def place(frames: Iterable[FrameSummary]) -> str:
         elif not frame.filename.startswith((_TORCH, _OURS)):
             found = f"{Path(frame.filename).name}:{frame.lineno}"
     return found
+
+
+def tester(frame: FrameSummary) -> str:
+    """Whose test of sizes this is, unless PyTorch's, which mostly choose among ways to the same result."""
+    if frame.filename in _REPLAYS:
+        return "in the saved program"
+    return f"at {found}" if (found := place([frame])) else ""
 
 
 def guards(example: torch.Tensor) -> Iterator[tuple[Any, FrameSummary]]:

@@ -86,11 +86,7 @@ class Memory:
         lost, initial = [name for name in self.changed if name not in self.starts], attributes(self.module)
         unset = [name for name, start in self.starts.items() if start is None]
         counters = {name: _LATE for name in lost if type(initial.get(name)) in (int, float)}
-        varied = [_varied(x) for x in self.inputs]  # an example of zeros would hide most differences
-        try:
-            self.call(snapshot(self.module), varied)
-        except Exception:  # the module takes only certain values
-            varied = list(self.inputs)
+        varied = varied_if_valid(lambda inputs: self.call(snapshot(self.module), inputs), self.inputs)
         if unset and not all(self._agrees([inputs], {}) for inputs in (self.inputs, varied)):
             raise Error(f"cannot carry {_listed(unset)}: starting from zeros does not give what None gives")
         calls = 2 * [varied, self.inputs]
@@ -111,6 +107,15 @@ class Memory:
         except Exception:
             return False
         return True
+
+
+def varied_if_valid(call: Callable[[list[torch.Tensor]], Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """An example of zeros would hide most differences."""
+    try:
+        call([_varied(x) for x in inputs])
+    except Exception:  # the module takes only certain values
+        return list(inputs)
+    return [_varied(x) for x in inputs]
 
 
 def _varied(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,130 @@
+"""Hands the cells within loops to the recurrent core, and hoists out whatever else needs no state."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_rnn.compiler.passes.loops.algebra import Algebra, Polynomial
+from tvm_rnn.compiler.passes.loops.recognising import Recognised, recognise
+from tvm_rnn.compiler.passes.rewriting import rewrite
+from tvm_rnn.compiler.passes.loops.stacking import Dismantling, is_reversed
+from tvm_rnn.model import arithmetic, indexing, products, shaping
+from tvm_rnn.model.control import Loop, Start
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.sizes import equals, product
+from tvm_rnn.model.tensor import Node, Tensor
+from tvm_rnn.ops.cells import Cell
+from tvm_rnn.ops.linear import Linear
+from tvm_rnn.ops.movement import Reshape
+from tvm_rnn.ops.recurrent import Recurrent
+
+
+def dismantle_loops(graph: Graph) -> None:
+    def rule(node: Node) -> list[Tensor] | None:
+        if not isinstance(node.op, Loop):
+            return None
+        loop = Dismantling(graph, node, node.op)
+        while node.op.flag is None and (_lift_layer(loop) or any(_lift_cell(loop, place) for place in _carried(loop))):
+            pass  # stacked cells come out one by one, as each one's input becomes a sequence
+        return loop.finish()
+
+    rewrite(graph, rule)
+
+
+def _carried(loop: Dismantling) -> list[int]:
+    states = enumerate(loop.body.parameters)
+    return [place for place, x in states if place not in loop.done and x.dtype == "float32" and x.ndim]
+
+
+def _run(loop: Dismantling, cell: Cell, x: Tensor, mask: Tensor | None, places: list[int]) -> list[Tensor]:
+    """Runs the cell over [steps, batch, width], for the carried tensors at these places, and gives their sequences."""
+    turned = [0] * is_reversed(x)  # so that a stream knows of it
+    layer = Recurrent((cell,), (bool(turned),))
+    initial = [shaping.reshape(loop.node.operands[place], [1, x.shape[1], -1]) for place in places]
+    initial = [loop.graph.apply(Start(), [state], state.shape) for state in initial]
+    mask = mask and shaping.flip(shaping.reshape(mask, x.shape[:2]), turned)
+    sequences, finals = products.recurrent(shaping.flip(x, turned), layer, initial, list(cell.state), mask=mask)
+    sequences = [shaping.flip(sequence, turned) for sequence in sequences]
+    for place, *tensors in zip(places, initial, sequences, finals, strict=True):
+        _settle(loop, place, *tensors)
+    return sequences
+
+
+def _settle(loop: Dismantling, place: int, initial: Tensor, sequence: Tensor, final: Tensor) -> None:
+    old, new = loop.body.parameters[place], loop.body.results[place]
+    loop.done[place] = shaping.reshape(final, old.shape)
+    loop.substitute({old: shaping.window(loop.after(initial, sequence), 0, 0, loop.op.count), new: sequence})
+
+
+def _unreshaped(x: Tensor) -> Tensor:
+    while node := x.made_by(Reshape):
+        x = node.operands[0]
+    return x
+
+
+def _lift_layer(loop: Dismantling) -> bool:
+    """For a step that is one of our layers already, run for a sequence of one."""
+    body = loop.body
+    places = {(body.parameters[n], _unreshaped(body.results[n])): n for n in _carried(loop)}
+    for node in body.nodes:
+        if not isinstance(op := node.op, Recurrent) or op.controls or len(op.cells) > 1 or not equals(node.sizes[0], 1):
+            continue
+        pairs = [(_unreshaped(node.operands[state.operand]), node.results[state.result]) for state in op.states]
+        if (x := loop.as_input(node.operands[0])) and all(pair in places for pair in pairs) and len(op.sequences) == 1:
+            with loop.graph.labelled(*node.label):
+                rows = shaping.reshape(x, [loop.op.count, node.sizes[1], x.shape[-1]])
+                sequences = _run(loop, op.cells[0], rows, None, [places[pair] for pair in pairs])
+            loop.substitute(dict(zip(node.results, [*sequences, sequences[0]], strict=True)))
+            return True
+    return False
+
+
+def _lift_cell(loop: Dismantling, place: int) -> bool:
+    body, h = loop.body, loop.body.parameters[place]
+    places = {body.parameters[n]: n for n in _carried(loop)}
+    algebra = Algebra(product(h.shape[:-1]), places, lambda x: loop.as_input(x) is not None)
+    updates = {state: value for state, n in places.items() if (value := algebra.value(body.results[n]))}
+    masks = updates[h].factors(Tensor) if h in updates else []
+    unmasked = {state: _unmasked(algebra, update, state, masks) for state, update in updates.items()}
+    new = {state: value for state, value in unmasked.items() if value}
+    found = recognise(algebra, new, h) if h in new else None
+    if found is None or found.inputs.keys() & places.keys() or not loop.runs_over_time(found.inputs):
+        return False
+    values = {x: algebra.value(x) for node in body.nodes for x in node.results}
+    cell, x = _with_input(loop, found)
+    mask = loop.as_input(masks[0]) if masks else None
+    sequences = _run(loop, cell, x, mask, [places[state] for state in found.states])
+
+    # Other spellings of the same sequences, such as Keras's copy of the last output, or its zeros for masked steps.
+    same = dict(zip((updates[state] for state in found.states), sequences, strict=True))
+    for state, n in places.items():
+        starts_alike = all(shaping.is_zero(loop.node.operands[each]) for each in (n, place))
+        if n not in loop.done and mask and new.get(state) is new[h] and starts_alike:
+            same[updates[state]] = sequences[0]
+            _settle(loop, n, loop.node.operands[n], sequences[0], loop.done[place])
+    if mask:
+        flags = shaping.reshape(mask, [*x.shape[:2], 1, 1])
+        same[algebra.multiply(algebra.of(masks[0]), new[h])] = arithmetic.where(flags, sequences[0], 0)
+    loop.substitute({x: same[value] for x, value in values.items() if value in same})
+    return True
+
+
+def _unmasked(algebra: Algebra, update: Polynomial, state: Tensor, masks: list[Tensor]) -> Polynomial | None:
+    """The next value, if the mask does no more than keep the old one where it is false."""
+    if not masks:
+        return update
+    return algebra.given(update, masks[0], True) if algebra.given(update, masks[0], False) is algebra.value(state) else None
+
+
+def _with_input(loop: Dismantling, found: Recognised) -> tuple[Cell, Tensor]:
+    stacks = (stack for x in found.inputs if (stack := loop.as_input(x)))
+    rows = [loop.op.count, product(found.states[0].shape[:-1])]
+    x = shaping.concat([shaping.reshape(stack, [*rows, stack.shape[-1]]) for stack in stacks], -1)
+    weight = np.concatenate(list(found.inputs.values()), axis=1)
+    cell = found.kind(Linear(weight, found.bias), found.hidden, **found.options)
+    if np.count_nonzero(weight) > len(weight) or not (weight.max(1) == 1).all():
+        return cell, x
+    # The product was taken before the loop, and the weights only put its gates in order.
+    gates = [indexing.take(x, loop.graph.constant(ids), -1) for ids in np.split(weight.argmax(1), cell.gates)]
+    x = x if np.array_equal(weight, np.eye(len(weight))) else shaping.concat(gates, -1)
+    return replace(cell, input=None), x + found.bias if found.bias.any() else x

@@ -1,0 +1,90 @@
+"""Makes a model of one step into a model of a sequence."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+
+import numpy as np
+
+from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.model import control, shaping
+from tvm_rnn.model.graph import Graph, Shapes
+from tvm_rnn.model.sizes import substituted, text
+from tvm_rnn.model.source import Model
+from tvm_rnn.model.tensor import Tensor
+from tvm_rnn.ops.base import Dim
+
+
+class Scan(Model):
+    """Runs `step` once for each row of its inputs. `carry` maps outputs to the inputs that they feed in the next step.
+
+    Other inputs and outputs gain time as their first axis. Carried inputs are optional, and zero if absent.
+    Carried outputs give their last value.
+    """
+
+    def __init__(self, step: Model, carry: Mapping[str, str]) -> None:
+        if not isinstance(step, Model):
+            raise mismatch("step", "a layer, an operator, or the result of read or from_torch", type(step).__name__)
+        if not isinstance(carry, Mapping) or not all(isinstance(name, str) for name in (*carry, *carry.values())):
+            raise mismatch("carry", "a dict from output names to input names", repr(carry))
+        if len(set(carry.values())) < len(carry):
+            raise mismatch("carry", "one output for each input", dict(carry))
+        self._step, self._carry = step, dict(carry)
+
+    def input_shapes(self) -> Mapping[str, Sequence[int | str]]:
+        return self._with_time(self._step.input_shapes())
+
+    def _with_time(self, shapes: Mapping[str, Sequence[int | str]]) -> dict[str, list[int | str]]:
+        taken = {dim for shape in shapes.values() for dim in shape}
+        time = next(name for n in count(1) if (name := "steps" if n == 1 else f"steps_{n}") not in taken)
+        return {name: [*[time] * (name not in self._carry.values()), *shape] for name, shape in shapes.items()}
+
+    def trace(self, graph: Graph) -> None:
+        carried = list(self._carry.values())
+        shapes = {name: shape if name in carried else shape[1:] for name, shape in graph.shapes.items()}
+        alone = self._alone(shapes, graph)
+        named = {spec.name: [n if isinstance(n, int) else text(n) for n in spec.shape] for spec in alone.inputs}
+        with _as_part(graph, graph.shapes, {}, values={}):
+            declared = graph.declare(self._with_time(named))
+        dims = {dim: graph.dims[name] for name, dim in alone.dims.items() if not isinstance(dim, int)}
+        inputs = {
+            name: graph.input(name, declared[name], x.dtype, optional or name in carried, substituted(fill, dims))
+            for name, x, _, optional, fill in alone.inputs
+        }
+        sequences = {name: x for name, x in inputs.items() if name not in carried}
+        order = [*self._carry, *(name for name in alone.outputs if name not in self._carry)]
+
+        def step(counter: Dim, held: list[Tensor]) -> list[Tensor]:
+            rows = {name: shaping.select(x, 0, counter) for name, x in sequences.items()}
+            with _as_part(graph, shapes, rows | dict(zip(carried, held, strict=True)), graph.values):
+                self._step.trace(graph)
+            return [graph.outputs[name] for name in order]
+
+        with graph.labelled("scan", "Scan"):
+            steps = next(iter(sequences.values())).shape[0]
+            results = control.loop(graph, steps, [inputs[name] for name in carried], step, names=carried)
+        graph.outputs = {name: results[order.index(name)] for name in alone.outputs}
+
+    def _alone(self, shapes: Shapes, outer: Graph) -> Graph:
+        """The step by itself, which tells its inputs and outputs."""
+        self._step.trace(graph := Graph(shapes, outer.values))
+        names = [spec.name for spec in graph.inputs]
+        for side, given, known in ("output", self._carry, graph.outputs), ("input", self._carry.values(), names):
+            for name in (name for name in given if name not in known):
+                raise mismatch(f"an {side} name in carry", one_of(known), repr(name))
+        if len(names) == len(self._carry):
+            raise mismatch("the inputs of the step", "one that is not carried, to give the number of steps", "none")
+        for node in graph.main.all_nodes():
+            if isinstance(node.op, control.Resume):
+                raise Error(f"the step keeps the state {node.op.name!r} itself: pass it in and out, and name it in carry")
+        return graph
+
+
+@contextmanager
+def _as_part(graph: Graph, shapes: Shapes, arguments: Mapping[str, Tensor], values: Mapping[str, np.ndarray]) -> Iterator[None]:
+    outer = graph.shapes, graph.arguments, graph.values
+    graph.shapes, graph.arguments, graph.values, graph.outputs = dict(shapes), arguments, dict(values), {}
+    try:
+        yield
+    finally:
+        graph.shapes, graph.arguments, graph.values = outer
