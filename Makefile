@@ -30,6 +30,7 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks.speed
+	[ -z "$$TVM_RNN_MODELS" ] || $(BIN)/python -m benchmarks.models
 
 cycles: tools
 	$(BIN)/python -m benchmarks.cycles

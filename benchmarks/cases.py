@@ -3,22 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import tvm_rnn
-from benchmarks.peers import Feeds
-from benchmarks.suite import Row, model_feeds
+from benchmarks.public import WholeModel
+from benchmarks.suite import Row
 from benchmarks.variants import VARIANTS
-
-
-class WholeModel(NamedTuple):
-    name: str
-    path: Path
-
-    def feeds(self) -> Feeds:
-        return model_feeds(tvm_rnn.read(self.path).input_shapes())
-
-    def write_onnx(self, folder: Path) -> Path:
-        return self.path
-
 
 Case = Row | WholeModel
 

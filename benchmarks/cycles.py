@@ -15,7 +15,8 @@ import tvm_rnn
 from benchmarks import arm_limits, cycle_tables, peer_store, peer_tracing
 from benchmarks.cases import Case, Cycles, WholeModel
 from benchmarks.peer_tracing import Figures
-from benchmarks.suite import MODELS, TRACED, other_sizes
+from benchmarks.public import TRACED_MODELS
+from benchmarks.suite import TRACED, other_sizes
 from benchmarks.variants import RIVALS
 from tvm_rnn import estimator
 from tvm_rnn.estimator.cores import TABLES
@@ -69,8 +70,7 @@ def chosen_cases(options: argparse.Namespace) -> dict[str, Sequence[Case]]:
         [row for row, keep in zip(suite, kept, strict=True) if keep]
         for suite in (TRACED, other_sizes(options.seed, TRACED))
     )
-    folder = os.environ.get("TVM_RNN_MODELS")
-    models = [WholeModel(name, Path(folder, name).resolve()) for name in MODELS] if folder and not options.rows else []
+    models = TRACED_MODELS if os.environ.get("TVM_RNN_MODELS") and not options.rows else []
     parts = {"suite": rows, "cold": [row for row in rows if row.steps == 1], "other": others, "models": models}
     return {name: cases for name, cases in parts.items() if cases and name in options.parts}
 

@@ -42,7 +42,7 @@ def onnx_runtime(path: Path, feeds: Feeds) -> dict[str, Mode]:
     return {"plain": Mode(plain, plain), "bound": Mode(bound, lambda: bound() or results, binding.synchronize_inputs)}
 
 
-def ncnn(path: Path, feeds: Feeds, fp16: bool = False) -> dict[str, Mode]:
+def _ncnn_net(path: Path, fp16: bool) -> Any:
     """`fp16` is ncnn's default, which takes effect on cores that have the arithmetic. So is light mode."""
     import ncnn
 
@@ -52,7 +52,49 @@ def ncnn(path: Path, feeds: Feeds, fp16: bool = False) -> dict[str, Mode]:
         net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
         raise RuntimeError(f"ncnn cannot load {path}")
-    outputs = ["y", "h_n", "c_n"][: len(feeds)]
+    return net
+
+
+def _ncnn_pools() -> list[Any]:
+    import ncnn
+
+    pools = [ncnn.UnlockedPoolAllocator(), ncnn.UnlockedPoolAllocator()]
+    for pool in pools:
+        pool.set_size_compare_ratio(0)  # as in ncnn's own benchmark
+    return pools
+
+
+def _extract(net: Any, pools: list[Any], given: list[Any], wanted: list[Any]) -> None:
+    extractor = net.create_extractor()
+    if pools:
+        extractor.set_blob_allocator(pools[0])
+        extractor.set_workspace_allocator(pools[1])
+    for name, mat in given:
+        extractor.input(name, mat)
+    for name, mat in wanted:
+        extractor.extract(name, mat)  # the form that returns a Mat copies it
+
+
+def ncnn_file(path: Path, feeds: Feeds, fp16: bool = False) -> dict[str, Mode]:
+    import ncnn
+
+    net, given = _ncnn_net(path, fp16), [(name, ncnn.Mat(array).clone()) for name, array in feeds.items()]
+
+    def mode(pools: list[Any]) -> Mode:
+        wanted = [(name, ncnn.Mat()) for name in net.output_names()]
+        call = partial(_extract, net, pools, given, wanted)
+        weakref.finalize(call, lambda _: [mat.release() for _, mat in wanted], pools)
+        idle = partial(_extract, net, pools, given, [(given[0][0], mat) for _, mat in wanted])
+        return Mode(call, lambda: call() or [np.array(mat) for _, mat in wanted], idle)
+
+    return {"plain": mode([]), "pooled": mode(_ncnn_pools())}
+
+
+def ncnn(path: Path, feeds: Feeds, fp16: bool = False) -> dict[str, Mode]:
+    """One recurrent layer, with ONNX's inputs and outputs."""
+    import ncnn
+
+    net, outputs = _ncnn_net(path, fp16), ["y", "h_n", "c_n"][: len(feeds)]
     arrays = [np.ascontiguousarray(array.swapaxes(0, 1)) for array in feeds.values()]
     (batch, steps, _), directions = arrays[0].shape, len(feeds["h0"])
 
@@ -65,14 +107,7 @@ def ncnn(path: Path, feeds: Feeds, fp16: bool = False) -> dict[str, Mode]:
 
         def run(planned: list[tuple[list[Any], list[Any]]]) -> None:
             for given, wanted in planned:
-                extractor = net.create_extractor()
-                if pools:
-                    extractor.set_blob_allocator(pools[0])
-                    extractor.set_workspace_allocator(pools[1])
-                for name, mat in given:
-                    extractor.input(name, mat)
-                for name, mat in wanted:
-                    extractor.extract(name, mat)  # the form that returns a Mat copies it
+                _extract(net, pools, given, wanted)
 
         def as_onnx() -> list[np.ndarray]:
             run(plan(outputs))
@@ -89,9 +124,7 @@ def ncnn(path: Path, feeds: Feeds, fp16: bool = False) -> dict[str, Mode]:
         return Mode(partial(run, plan(outputs)), as_onnx, partial(run, plan(["h0"] * len(outputs))))
 
     apart = [[ncnn.Mat(array[b]).clone() for array in arrays] for b in range(batch)]
-    pools = [ncnn.UnlockedPoolAllocator(), ncnn.UnlockedPoolAllocator()]
-    for pool in pools:
-        pool.set_size_compare_ratio(0)  # as in ncnn's own benchmark
+    pools = _ncnn_pools()
     modes = {"plain": mode(apart, []), "pooled": mode(apart, pools)}
     if batch > 1:
         modes["batched"] = mode([[ncnn.Mat(array, batch_index=0).clone() for array in arrays]], pools)
@@ -130,3 +163,37 @@ def litert(path: Path, feeds: Feeds) -> dict[str, Mode]:
         return [interpreter.get_tensor(index["y"]).reshape(steps, batch, directions, -1).swapaxes(1, 2)]
 
     return {"plain": Mode(interpreter.invoke, outputs, interpreter.num_subgraphs)}
+
+
+def litert_file(path: Path, feeds: Feeds) -> dict[str, Mode]:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    def mode(kernels: OpResolverType) -> Mode:
+        interpreter = Interpreter(str(path), num_threads=1, experimental_op_resolver_type=kernels)
+        inputs = [(tensor["index"], feeds[tensor["name"]]) for tensor in interpreter.get_input_details()]
+        for index, array in inputs:
+            interpreter.resize_tensor_input(index, array.shape)
+        interpreter.allocate_tensors()
+
+        def call() -> None:
+            for index, array in inputs:  # it reuses their memory
+                interpreter.set_tensor(index, array)
+            interpreter.invoke()
+
+        def outputs() -> list[np.ndarray]:
+            interpreter.reset_all_variables()
+            call()
+            return [interpreter.get_tensor(tensor["index"]) for tensor in interpreter.get_output_details()]
+
+        return Mode(call, outputs)
+
+    return {"own": mode(OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES), "XNNPACK": mode(OpResolverType.AUTO)}
+
+
+def torchscript(path: Path, feeds: Feeds) -> dict[str, Mode]:
+    import torch
+
+    torch.set_num_threads(1)
+    tensors = [torch.tensor(array) for array in feeds.values()]
+    call = torch.inference_mode()(partial(torch.jit.load(path).eval(), *tensors))
+    return {"plain": Mode(call, lambda: [torch.jit.load(path).eval()(*tensors).detach().numpy()])}

@@ -1,9 +1,7 @@
-"""Times the suite, other sizes and whole models beside the peers, on this machine."""
+"""Times the suite and other sizes beside the peers, on this machine."""
 
 import argparse
-import os
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import torch
 import tvm_rnn
 from benchmarks import peers, runners
 from benchmarks.limits import Limits
-from benchmarks.suite import MODELS, SUITE, Row, model_feeds, other_sizes
+from benchmarks.suite import SUITE, Row, other_sizes
 from benchmarks.timing import fastest_modes, interleaved, print_table, summary
 from benchmarks.variants import RIVALS, VARIANTS, checked_calls, reference
 from tvm_rnn import layers
@@ -109,14 +107,6 @@ def time_threads(rows: list[Row], folder: Path) -> Iterator[list[object]]:
         yield [row.name, one, two, f"{one / two:.2f}x"]
 
 
-def time_models(models: Path, folder: Path) -> Iterator[list[object]]:
-    for name in MODELS:
-        start = time.perf_counter()
-        library = tvm_rnn.build(model := tvm_rnn.read(models / name), folder / "model.so")
-        seconds = time.perf_counter() - start
-        yield [name, *beside_onnx_runtime(library, models / name, model_feeds(model.input_shapes()), 1e-4), seconds]
-
-
 def draw(ratios: dict[str, float], path: str) -> None:
     from tvm_rnn.cli.report import chart
 
@@ -129,7 +119,7 @@ def draw(ratios: dict[str, float], path: str) -> None:
 
 
 def main() -> None:
-    parts = "suite", "other", "layers", "threads", "models"
+    parts = "suite", "other", "layers", "threads"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rows", nargs="+", help="only these rows of the suite")
@@ -150,10 +140,6 @@ def main() -> None:
         if "layers" in options.parts:
             chosen = [row for row in rows if row.name in ("gru128", "g2p")]
             print_table(["Row", "From layers (us)", "ONNX Runtime", "Lead"], time_layers(chosen, folder))
-        if "models" in options.parts and (models := os.environ.get("TVM_RNN_MODELS")):
-            print_table(
-                ["Model", "tvm_rnn (us)", "ONNX Runtime", "Lead", "Build (s)"], time_models(Path(models), folder)
-            )
         if "threads" in options.parts:  # last, as the idle pool spins for a while
             print_table(["Row", "One thread (us)", "Two", "Gain"], time_threads(rows, folder))
 

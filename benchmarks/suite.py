@@ -1,6 +1,5 @@
 """The benchmark rows. Each is one ONNX node with fixed sizes, whose state goes in and comes out."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,15 +85,6 @@ SUITE = [
     Row("large", "LSTM", 512, 512, 48),
 ]
 TRACED = [row._replace(steps=row.traced_steps) for row in SUITE if row.traced_steps]
-MODELS = "dtln/model_1.onnx", "dtln/model_2.onnx", "gtcrn/gtcrn.onnx", "silero_vad/silero_vad_16k_sequence.onnx"
-
-
-def model_feeds(shapes: Mapping[str, Sequence[int | str]]) -> dict[str, np.ndarray]:
-    """One frame for a whole model, or 16 where its length is free."""
-    rng = np.random.default_rng(0)
-    return {
-        name: rng.random([dim if isinstance(dim, int) else 16 for dim in shape], "f4") for name, shape in shapes.items()
-    }
 
 
 def other_sizes(seed: int, suite: list[Row] = SUITE) -> list[Row]:

@@ -75,7 +75,15 @@ STEPS = {
     ),
 }  # fmt: skip
 WEIGHTS = {"W1": (3, 6), "W3": (3, 18), "U1": (6, 6), "U2": (6, 12), "U3": (6, 18), "WU4": (24, 9)}
-WEIGHTS |= {"B1": (6,), "B3": (18,), "B4": (24,), "one": np.float32(1), "nought": np.float32(0), "zero": [0], "ones": [1]}
+WEIGHTS |= {
+    "B1": (6,),
+    "B3": (18,),
+    "B4": (24,),
+    "one": np.float32(1),
+    "nought": np.float32(0),
+    "zero": [0],
+    "ones": [1],
+}
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -188,7 +196,9 @@ def keras_gru(folder, steps, is_stateful):
     test, body, start = Writer(main), Writer(main), Writer(main)
     ports = [((), "int32"), ((steps, 2, 4), "float32"), ((2, 4), "float32"), ((2, 4), "float32")]
     ports += [((steps, 2, 3), "float32"), ((steps, 2, 1), "bool")]
-    (time, *_), (t, array, last, h, xs, masks) = ([writer.input("v", *port) for port in ports] for writer in (test, body))
+    (time, *_), (t, array, last, h, xs, masks) = (
+        [writer.input("v", *port) for port in ports] for writer in (test, body)
+    )
     test.graph.outputs = [test.node("LESS", [time, scalar(steps)], dtype="bool")]
     node, following = body.node, body.node("ADD", [t, scalar(1)], "Add", dtype="int32")
 
@@ -201,11 +211,18 @@ def keras_gru(folder, steps, is_stateful):
         return node("MUL", [shifted, np.array(1 / 6, "f")], "Mul")
 
     def bounds(first, rest):
-        return node("CONCATENATION", [node("RESHAPE", [first, [1]], dtype="int32"), [rest] * 2], "Concatenation", dtype="int32")
+        return node(
+            "CONCATENATION", [node("RESHAPE", [first, [1]], dtype="int32"), [rest] * 2], "Concatenation", dtype="int32"
+        )
 
     (xz, xr, xn), (hz, hr, hn) = gates(node("GATHER", [xs, t], "Gather"), 3), gates(h, 4)
-    z, n = hard_sigmoid(xz, hz), node("TANH", [node("ADD", [xn, node("MUL", [hard_sigmoid(xr, hr), hn], "Mul")], "Add")])
-    new = node("ADD", [node("MUL", [z, h], "Mul"), node("MUL", [node("SUB", [np.array(1, "f"), z], "Sub"), n], "Mul")], "Add")
+    z, n = (
+        hard_sigmoid(xz, hz),
+        node("TANH", [node("ADD", [xn, node("MUL", [hard_sigmoid(xr, hr), hn], "Mul")], "Add")]),
+    )
+    new = node(
+        "ADD", [node("MUL", [z, h], "Mul"), node("MUL", [node("SUB", [np.array(1, "f"), z], "Sub"), n], "Mul")], "Add"
+    )
     mask = node("GATHER", [masks, t], "Gather", dtype="bool")
     output, state = (node("SELECT_V2", [mask, new, old]) for old in (last, h))
     parts = node("SLICE", [array, [0] * 3, bounds(t, -1)]), node("SLICE", [array, bounds(following, 0), [-1] * 3])
@@ -214,13 +231,17 @@ def keras_gru(folder, steps, is_stateful):
 
     x, flags, initial = main.input("x", ports[4][0]), main.input("mask", *ports[5]), np.zeros((2, 4), "f")
     if is_stateful:
-        first, variable = (w.node("VAR_HANDLE", [], "VarHandle", dtype="resource", sharedName="h") for w in (start, main))
+        first, variable = (
+            w.node("VAR_HANDLE", [], "VarHandle", dtype="resource", sharedName="h") for w in (start, main)
+        )
         start.node("ASSIGN_VARIABLE", [first, floats(2, 4)], names=())
         main.node("CALL_ONCE", [], "CallOnce", names=(), initSubgraphIndex=start.index)
         initial = main.node("READ_VARIABLE", [variable])
         main.graph.tensors[initial].shape = [2, 4]
     inputs = [scalar(0), np.zeros(ports[1][0], "f"), np.zeros((2, 4), "f"), initial, x, flags]
-    results = main.node("WHILE", inputs, "While", names=[None] * 6, condSubgraphIndex=test.index, bodySubgraphIndex=body.index)
+    results = main.node(
+        "WHILE", inputs, "While", names=[None] * 6, condSubgraphIndex=test.index, bodySubgraphIndex=body.index
+    )
     main.graph.operators[-1].outputs[:] = results = [main.tensor(*port) for port in ports]
     if is_stateful:
         main.node("ASSIGN_VARIABLE", [variable, results[3]], names=())
@@ -252,7 +273,9 @@ def test_a_tflite_branch(tmp_path, compiled):
     arms = Writer(main), Writer(main)
     for arm, kind in zip(arms, ("TANH", "NEG"), strict=True):
         arm.graph.outputs = [arm.node(kind, [arm.input("v", [3])])]
-    y = main.node("IF", [main.input("flag", [1], "bool"), main.input("x", [3])], "If", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    y = main.node(
+        "IF", [main.input("flag", [1], "bool"), main.input("x", [3])], "If", thenSubgraphIndex=1, elseSubgraphIndex=2
+    )
     net, x = compiled(tvm_rnn.read(main.save(tmp_path, y))), floats(3)
     for flag, expected in (True, np.tanh(x)), (False, -x):
         np.testing.assert_allclose(net.run({"flag": np.array([flag]), "x": x})["y0"], expected, atol=1e-6)
@@ -281,7 +304,9 @@ def test_scan_runs_a_cell_of_ones_own(compiled, device):
     stream = net.stream()
     chunks = [stream.run({"x": chunk.numpy()})["y"] for chunk in x.split(120)]
     np.testing.assert_allclose(np.concatenate(chunks), expected["y"], atol=1e-5)
-    programs = (pipeline.program_of(model, Options(targets.resolve("host"), shapes={"x": (n, 2, 3)})) for n in (8, 1000))
+    programs = (
+        pipeline.program_of(model, Options(targets.resolve("host"), shapes={"x": (n, 2, 3)})) for n in (8, 1000)
+    )
     assert len({len(list(program.walk())) for program in programs}) == 1
 
 

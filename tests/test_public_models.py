@@ -8,9 +8,9 @@ from pathlib import Path
 import flatbuffers
 import numpy as np
 import pytest
+import speech
 from ai_edge_litert import schema_py_generated as schema
 from PIL import Image
-import speech
 from reference import assert_close
 
 import tvm_rnn
@@ -83,7 +83,11 @@ def test_silero_branches_on_its_sample_rate(models, compiled):
     model, rng = tvm_rnn.read(models / "silero_vad/silero_vad.onnx"), np.random.default_rng(0)
     net = compiled(model)
     for rate, samples in (16000, 576), (8000, 288):
-        inputs = {"input": rng.random((2, samples), "f") - 0.5, "state": rng.random((2, 2, 128), "f"), "sr": np.array(rate)}
+        inputs = {
+            "input": rng.random((2, samples), "f") - 0.5,
+            "state": rng.random((2, 2, 128), "f"),
+            "sr": np.array(rate),
+        }
         assert_within(net.run(inputs), model.reference()[1](inputs), 2e-4)
 
 

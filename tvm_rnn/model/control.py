@@ -93,7 +93,9 @@ def nested(graph: Graph, is_loop: bool) -> Iterator[None]:
         graph.nesting.pop()
 
 
-def loop(graph: Graph, count: Dim, initial: Sequence[Tensor], body: Body, flag: int | None = None, names: Sequence[str] = ()) -> list[Tensor]:
+def loop(
+    graph: Graph, count: Dim, initial: Sequence[Tensor], body: Body, flag: int | None = None, names: Sequence[str] = ()
+) -> list[Tensor]:
     """The carried tensors' last values, and then each further result of `body`, stacked along a new first axis.
 
     `body` takes the number of the pass and the carried tensors, and gives their next values first.

@@ -36,7 +36,7 @@ def checked(values: Tensor, rule: str, limit: Dim = 0, name: str = "") -> Tensor
         message = f"expected {EXPECTATIONS[rule].format(limit=text(limit, 6))}, found {text(value)}"
         for condition in (bounds[0] <= value, bounds[1] >= value) if bounds else (value * value > 0,):
             graph.require(condition, message)
-    may_wrap = rule == "wrapped" and (array is None or (array < 0).any())
+    may_wrap = rule == "wrapped" and any(graph.facts.settled(value >= 0) is not True for value in known)
     return graph.map("where", values < 0, values + limit, values) if may_wrap else values
 
 
@@ -122,7 +122,9 @@ def _box(ids: Sequence[Tensor]) -> list[tuple[Dim, int]] | None:
     if product(map(len, runs)) != found[0].size:
         return None
     pairs = zip(found, np.meshgrid(*runs, indexing="ij"), strict=True)
-    return [(run.start, len(run)) for run in runs] if all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs) else None
+    return (
+        [(run.start, len(run)) for run in runs] if all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs) else None
+    )
 
 
 def ranking(x: Tensor, axis: int, wanted: Dim, largest: bool = True) -> Tensor:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr
 
 from tvm_rnn import limits
 from tvm_rnn.model import control, shaping
@@ -105,7 +104,11 @@ def _gain(before: Tensor, after: Tensor) -> int | None:
     if before.dtype.startswith("int") and before.known.size == 1:
         gain = simplified(after.sizes()[0] - before.sizes()[0])
         return gain if isinstance(gain, int) else None
-    return 0 if before.array is not None and after.array is not None and np.array_equal(before.array, after.array) else None
+    return (
+        0
+        if before.array is not None and after.array is not None and np.array_equal(before.array, after.array)
+        else None
+    )
 
 
 def _conjuncts(condition: Dim) -> Iterator[Dim]:
@@ -134,7 +137,9 @@ def _count(graph: Graph, start: Tensor, trial: _Trial, most: Dim | None) -> Dim 
     if tvm_ffi.structural_equal(begins, simplified(wide(count) > 0)):
         return graph.facts.larger(count, 0)
     at_least_one = graph.facts.larger(count, 1)
-    return choose(begins, at_least_one if most is None else graph.facts.smaller(at_least_one, graph.facts.larger(most, 0)), 0)
+    return choose(
+        begins, at_least_one if most is None else graph.facts.smaller(at_least_one, graph.facts.larger(most, 0)), 0
+    )
 
 
 def _passes_while(condition: Dim, counter: tirx.Var) -> Dim | None:
@@ -157,7 +162,11 @@ def _filling(array: Tensor, update: Tensor, counter: Dim) -> _Filling | None:
             return None
     else:
         return None
-    others = [axis for axis, start in enumerate(corner) if not equals(start, 0) or not equals(row.shape[axis], array.shape[axis])]
+    others = [
+        axis
+        for axis, start in enumerate(corner)
+        if not equals(start, 0) or not equals(row.shape[axis], array.shape[axis])
+    ]
     line = linear_in(corner[others[0]], counter) if len(others) == 1 and equals(row.shape[others[0]], 1) else None
     return _Filling(others[0], line[1], line[0], row) if line and abs(line[0]) == 1 else None
 

@@ -76,12 +76,16 @@ class Scan(Model):
             raise mismatch("the inputs of the step", "one that is not carried, to give the number of steps", "none")
         for node in graph.main.all_nodes():
             if isinstance(node.op, control.Resume):
-                raise Error(f"the step keeps the state {node.op.name!r} itself: pass it in and out, and name it in carry")
+                raise Error(
+                    f"the step keeps the state {node.op.name!r} itself: pass it in and out, and name it in carry"
+                )
         return graph
 
 
 @contextmanager
-def _as_part(graph: Graph, shapes: Shapes, arguments: Mapping[str, Tensor], values: Mapping[str, np.ndarray]) -> Iterator[None]:
+def _as_part(
+    graph: Graph, shapes: Shapes, arguments: Mapping[str, Tensor], values: Mapping[str, np.ndarray]
+) -> Iterator[None]:
     outer = graph.shapes, graph.arguments, graph.values
     graph.shapes, graph.arguments, graph.values, graph.outputs = dict(shapes), arguments, dict(values), {}
     try:

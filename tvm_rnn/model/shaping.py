@@ -10,7 +10,19 @@ from tvm_rnn import limits
 from tvm_rnn.errors import mismatch
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError, UnsuitedError, UnsupportedError
-from tvm_rnn.model.sizes import cancelled, choose, equals, is_equal, linear_in, product, shape_text, simplified, substituted, text, variables
+from tvm_rnn.model.sizes import (
+    cancelled,
+    choose,
+    equals,
+    is_equal,
+    linear_in,
+    product,
+    shape_text,
+    simplified,
+    substituted,
+    text,
+    variables,
+)
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim, Shape, is_one, replaced
 from tvm_rnn.ops.movement import Broadcast, Concat, Count, Pad, Paste, Reshape, Slice, Transpose
@@ -83,7 +95,9 @@ def _is_one(x: Tensor, axis: int) -> bool | None:
         return answer
     line = linear_in(size, names[0]) if len(names := variables(size)) == 1 else None
     supposed = {names[0]: (1 - line[1]) // line[0]} if line and line[0] else {}
-    is_ruled_out = any(graph.facts.settled(substituted(r.condition, supposed)) is False for r in graph.main.requirements)
+    is_ruled_out = any(
+        graph.facts.settled(substituted(r.condition, supposed)) is False for r in graph.main.requirements
+    )
     return False if is_ruled_out else None
 
 

@@ -13,7 +13,6 @@ from tvm_rnn.ops.fourier import Fourier
 LONGEST = 2**20  # the library holds tables that are as long as the transform
 
 
-
 def dft(x: Tensor, axis: int = -2, length: Dim | None = None, inverse: bool = False, onesided: bool = False) -> Tensor:
     """As NumPy's `fft`, `ifft`, `rfft` and `irfft`: x is cropped or padded to suit `length`, and the inverse divides.
 

@@ -44,18 +44,29 @@ def _loop(node: OnnxNode, walk: Walk) -> list[Any]:
         for place, x in zip(tensors, held[1:], strict=True):
             carried[place] = x
         ranks = (len(value.type.tensor_type.shape.dim) for value in body.input[:2])
-        heads = [shaping.reshape(x, [1] * rank) for x, rank in zip((graph.constant(counter), held[0]), ranks, strict=True)]
+        heads = [
+            shaping.reshape(x, [1] * rank) for x, rank in zip((graph.constant(counter), held[0]), ranks, strict=True)
+        ]
         proceeds, *results = walk(body, [*heads, *carried])
         proceeds = shaping.reshape(proceeds, []) & (limit > counter + 1) if limit else proceeds
         items = {place: results[place].appended() for place in appended}
         appended.update((place, len(own)) for place, own in items.items())
-        return [proceeds, *(results[n] for n in tensors), *(x for own in items.values() for x in own), *results[len(initial) :]]
+        return [
+            proceeds,
+            *(results[n] for n in tensors),
+            *(x for own in items.values() for x in own),
+            *results[len(initial) :],
+        ]
 
-    results = iter(loops.repeat(graph, [flag & (limit > 0) if limit else flag, *(initial[n] for n in tensors)], step, most))
+    results = iter(
+        loops.repeat(graph, [flag & (limit > 0) if limit else flag, *(initial[n] for n in tensors)], step, most)
+    )
     finals: dict[int, Any] = {place: next(results) for place in tensors}
     for place, count in appended.items():
         stacks = [next(results) for _ in range(count)]
-        finals[place] = initial[place].extended(shaping.flatten(shaping.stack(stacks, 1), 0, 2)) if stacks else initial[place]
+        finals[place] = (
+            initial[place].extended(shaping.flatten(shaping.stack(stacks, 1), 0, 2)) if stacks else initial[place]
+        )
     return [*(finals[place] for place in range(len(initial))), *results]
 
 

@@ -113,7 +113,9 @@ class OnnxImporter:
                 if (results := _evaluated(operator, node)) is None:
                     self._unsupported.append((f"{operator} {error}".strip(), name))
                     raise
-        self._values.update(zip(proto.output, results if isinstance(results, list | tuple) else [results], strict=False))
+        self._values.update(
+            zip(proto.output, results if isinstance(results, list | tuple) else [results], strict=False)
+        )
 
     def _converted(self, operator: str, node: OnnxNode) -> Any:
         if operator in bodies.CONVERTERS:

@@ -25,7 +25,9 @@ def dtype_of(code: int) -> str:
 
 
 class OnnxNode:
-    def __init__(self, graph: Graph, proto: onnx.NodeProto, opset: int, inputs: list[Any], rank: int | None = None) -> None:
+    def __init__(
+        self, graph: Graph, proto: onnx.NodeProto, opset: int, inputs: list[Any], rank: int | None = None
+    ) -> None:
         self.rank = rank  # of its first output, if the file states it
         self.graph, self.proto, self.opset, self.inputs = graph, proto, opset, inputs
         self.attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in proto.attribute}

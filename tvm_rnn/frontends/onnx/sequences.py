@@ -34,7 +34,9 @@ class TensorSequence:
         counts = [stack.shape[0] for stack in self.stacks]
         if not self.is_tail or not is_fixed(counts):
             raise UnsupportedError("that does more to a carried sequence than append to it")
-        return [shaping.select(stack, 0, n) for stack, count in zip(self.stacks, counts, strict=True) for n in range(count)]
+        return [
+            shaping.select(stack, 0, n) for stack, count in zip(self.stacks, counts, strict=True) for n in range(count)
+        ]
 
 
 def _of(tensors: list[Tensor]) -> TensorSequence:
@@ -59,7 +61,9 @@ def _concat(node: OnnxNode) -> Tensor:
     if node.get("new_axis"):
         return shaping.move_axis(shaping.concat(stacks), 0, node.attributes["axis"])
     axis = shaping.axis_in(stacks[0].ndim - 1, node.attributes["axis"])
-    return shaping.concat([shaping.flatten(shaping.move_axis(stack, 0, axis), axis, axis + 2) for stack in stacks], axis)
+    return shaping.concat(
+        [shaping.flatten(shaping.move_axis(stack, 0, axis), axis, axis + 2) for stack in stacks], axis
+    )
 
 
 def _split(node: OnnxNode) -> TensorSequence:

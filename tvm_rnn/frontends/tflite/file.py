@@ -107,8 +107,12 @@ class File:
 
     def _subgraph(self, graph: Any) -> Subgraph:
         tensors = {index: self._tensor(index, graph.Tensors(index)) for index in range(graph.TensorsLength())}
-        inputs, outputs = ([tensors[n] for n in _integers(ids)] for ids in (graph.InputsAsNumpy(), graph.OutputsAsNumpy()))
-        return Subgraph(inputs, outputs, [self._node(graph.Operators(n), tensors) for n in range(graph.OperatorsLength())])
+        inputs, outputs = (
+            [tensors[n] for n in _integers(ids)] for ids in (graph.InputsAsNumpy(), graph.OutputsAsNumpy())
+        )
+        return Subgraph(
+            inputs, outputs, [self._node(graph.Operators(n), tensors) for n in range(graph.OperatorsLength())]
+        )
 
     def _tensor(self, index: int, tensor: Any) -> TensorEntry:
         name = (tensor.Name() or b"").decode() or f"tensor_{index}"

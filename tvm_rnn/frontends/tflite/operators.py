@@ -54,7 +54,9 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     "ADD_N": lambda *terms: reduce(Tensor.__add__, terms),
     "ATAN2": lambda y, x: y.graph.map("atan2", y, x),
-    "BROADCAST_ARGS": lambda a, b: a.graph.constant(shaping.broadcast(shaping.full(a.graph, a.sizes(), 0), b.sizes()).shape, "int64"),
+    "BROADCAST_ARGS": lambda a, b: a.graph.constant(
+        shaping.broadcast(shaping.full(a.graph, a.sizes(), 0), b.sizes()).shape, "int64"
+    ),
     "BROADCAST_TO": lambda x, shape: shaping.broadcast(x, shape.sizes()),
     "CAST": lambda x: x,  # every result takes its tensor's type
     "CEIL": arithmetic.ceil,
@@ -77,7 +79,9 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "POW": arithmetic.power,
     "PRELU": arithmetic.leaky_relu,
     "QUANTIZE": lambda x: x,
-    "RANGE": lambda a, b, step: shaping.arange(a.graph, a.sizes("its start")[0], b.sizes("its end")[0], *step.numbers("its step")),
+    "RANGE": lambda a, b, step: shaping.arange(
+        a.graph, a.sizes("its start")[0], b.sizes("its end")[0], *step.numbers("its step")
+    ),
     "RELU": ACTIVATIONS[1],
     "RELU6": ACTIVATIONS[3],
     "RELU_0_TO_1": lambda x: arithmetic.clip(x, 0, 1),
@@ -145,7 +149,9 @@ def _one_hot(node: TFLiteNode, ids: Tensor, depth: Tensor, on: Tensor, off: Tens
 
 
 def _running_sum(node: TFLiteNode, x: Tensor, axis: Tensor) -> Tensor:
-    return reducing.running_sum(x, axis.numbers("its axis")[0], bool(node.option("Exclusive")), bool(node.option("Reverse")))
+    return reducing.running_sum(
+        x, axis.numbers("its axis")[0], bool(node.option("Exclusive")), bool(node.option("Reverse"))
+    )
 
 
 def _squeeze(node: TFLiteNode, x: Tensor) -> Tensor:
@@ -264,7 +270,9 @@ _CONVERTERS: dict[str, Converter] = {
     "REDUCE_MIN": partial(_reduction, "minimum"),
     "REDUCE_PROD": partial(_reduction, "multiply"),
     "RESHAPE": lambda node, x, shape=None: shaping.reshape(x, shape.sizes() if shape else node.integers("NewShape")),
-    "REVERSE_SEQUENCE": lambda node, x, n: composites.reversed_within(x, n, node.option("SeqDim"), node.option("BatchDim")),
+    "REVERSE_SEQUENCE": lambda node, x, n: composites.reversed_within(
+        x, n, node.option("SeqDim"), node.option("BatchDim")
+    ),
     "SLICE": _slice,
     "SOFTMAX": lambda node, x: reducing.softmax(x if node.option("Beta") == 1 else x * node.option("Beta"), [-1]),
     "SPACE_TO_BATCH_ND": _space_to_batch,

@@ -94,7 +94,9 @@ class Algebra:
             clipped, scale = other.only(Activated), one.terms.get((), 0)
             if clipped and clipped.activation.name == "clip" and len(one.terms) == 1 and scale > 0:
                 _, low, high = clipped.activation  # so that relu6(x + 3) / 6 is a hard sigmoid too
-                return self._activated(Activation("clip", low * scale, high * scale), self.multiply(one, clipped.argument))  # type: ignore[operator]
+                return self._activated(
+                    Activation("clip", low * scale, high * scale), self.multiply(one, clipped.argument)
+                )  # type: ignore[operator]
         return self._polynomial([(m + n, c * d) for m, c in a.terms.items() for n, d in b.terms.items()])
 
     def blend(self, share: Polynomial, a: Polynomial, b: Polynomial) -> Polynomial:
@@ -114,7 +116,10 @@ class Algebra:
         parts = {m[0]: sums.pop(m) for m in list(sums) if len(m) == 1 and isinstance(m[0], Affine)}
         if parts := {affine: np.float32(c) for affine, c in parts.items() if c}:
             sources = dict.fromkeys(source for affine in parts for source in affine.matrices)
-            matrices = {s: _total(c * a.matrices[s] if c != 1 else a.matrices[s] for a, c in parts.items() if s in a.matrices) for s in sources}
+            matrices = {
+                s: _total(c * a.matrices[s] if c != 1 else a.matrices[s] for a, c in parts.items() if s in a.matrices)
+                for s in sources
+            }
             bias = _total(c * affine.bias for affine, c in parts.items()) + np.float32(sums.pop((), 0))
             sums[(self._affine(matrices, bias),)] = 1
         found = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
@@ -134,7 +139,9 @@ class Algebra:
     def _product(self, value: Polynomial, matrix: np.ndarray) -> Polynomial:
         affine = value.only(Affine) or self._source(value, matrix.shape[1])
         products = {s: matrix if m is _identity(len(m)) else matrix @ m for s, m in affine.matrices.items()}
-        return self.of(self._affine(products, matrix @ affine.bias if affine.bias.any() else np.zeros(len(matrix), "f")))
+        return self.of(
+            self._affine(products, matrix @ affine.bias if affine.bias.any() else np.zeros(len(matrix), "f"))
+        )
 
     def _columns(self, value: Polynomial, picked: np.ndarray) -> Polynomial:
         def part(factor: Factor) -> Factor:
@@ -148,7 +155,9 @@ class Algebra:
 
     def _joined(self, parts: list[Polynomial], widths: list[int]) -> Polynomial:
         places = np.split(_identity(sum(widths)), np.cumsum(widths)[:-1], axis=1)
-        return self._polynomial([term for pair in zip(parts, places, strict=True) for term in self._product(*pair).terms.items()])
+        return self._polynomial(
+            [term for pair in zip(parts, places, strict=True) for term in self._product(*pair).terms.items()]
+        )
 
     def _constant(self, array: np.ndarray) -> Polynomial:
         if array.size and (array == array.flat[0]).all():
@@ -162,7 +171,9 @@ class Algebra:
         node = x.node
         if node and self._is_input(x) and (isinstance(node.op, Cast | Broadcast | Reshape) or node.op == Map("not")):
             inner = self._mask(node.operands[0])
-            spreads_rows = isinstance(node.op, Broadcast) and not is_one(node.operands[0].shape[-1:][0] if node.operands[0].ndim else 0)
+            spreads_rows = isinstance(node.op, Broadcast) and not is_one(
+                node.operands[0].shape[-1:][0] if node.operands[0].ndim else 0
+            )
             if inner and not spreads_rows:
                 return self.add(self.number(1), inner, -1) if node.op == Map("not") else inner
         is_mask = x.dtype == "bool" and self._is_input(x) and equals(product(x.shape), self._rows)

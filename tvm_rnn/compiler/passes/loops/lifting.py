@@ -6,8 +6,8 @@ import numpy as np
 
 from tvm_rnn.compiler.passes.loops.algebra import Algebra, Polynomial
 from tvm_rnn.compiler.passes.loops.recognising import Recognised, recognise
-from tvm_rnn.compiler.passes.rewriting import rewrite
 from tvm_rnn.compiler.passes.loops.stacking import Dismantling, is_reversed
+from tvm_rnn.compiler.passes.rewriting import rewrite
 from tvm_rnn.model import arithmetic, indexing, products, shaping
 from tvm_rnn.model.control import Loop, Start
 from tvm_rnn.model.graph import Graph
@@ -113,7 +113,11 @@ def _unmasked(algebra: Algebra, update: Polynomial, state: Tensor, masks: list[T
     """The next value, if the mask does no more than keep the old one where it is false."""
     if not masks:
         return update
-    return algebra.given(update, masks[0], True) if algebra.given(update, masks[0], False) is algebra.value(state) else None
+    return (
+        algebra.given(update, masks[0], True)
+        if algebra.given(update, masks[0], False) is algebra.value(state)
+        else None
+    )
 
 
 def _with_input(loop: Dismantling, found: Recognised) -> tuple[Cell, Tensor]:

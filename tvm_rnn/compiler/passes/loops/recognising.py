@@ -29,7 +29,11 @@ def recognise(algebra: Algebra, updates: Mapping[Tensor, Polynomial], h: Tensor)
 
 
 def _cell(
-    kind: type[cells.Cell], options: dict[str, Any], states: list[Tensor], gates: Sequence[Affine | None], recurs_on: Sequence[Any]
+    kind: type[cells.Cell],
+    options: dict[str, Any],
+    states: list[Tensor],
+    gates: Sequence[Affine | None],
+    recurs_on: Sequence[Any],
 ) -> Recognised | None:
     """Each gate may multiply what `recurs_on` has for it, and otherwise only inputs."""
     affines = [gate for gate in gates if gate]
@@ -95,7 +99,11 @@ def _lstm(algebra: Algebra, updates: Mapping[Tensor, Polynomial], h: Tensor) -> 
         for c in (state for state, update in updates.items() if update is new and state is not h):
             for i, f, g in _memory_gates(algebra, new, algebra.value(c) or new):
                 if i.activation == f.activation == o.activation:
-                    functions = {"activation": g.activation, "gate_activation": o.activation, "output_activation": squashed.activation}
+                    functions = {
+                        "activation": g.activation,
+                        "gate_activation": o.activation,
+                        "output_activation": squashed.activation,
+                    }
                     yield _with_peepholes(options | functions | {"coupled": i is f}, [h, c], [i, f, g, o], new)
 
 
@@ -109,7 +117,9 @@ def _memory_gates(algebra: Algebra, new: Polynomial, old: Polynomial) -> Iterato
             yield i, i, g
 
 
-def _with_peepholes(options: dict[str, Any], states: list[Tensor], gates: list[Activated], new: Polynomial) -> Recognised | None:
+def _with_peepholes(
+    options: dict[str, Any], states: list[Tensor], gates: list[Activated], new: Polynomial
+) -> Recognised | None:
     affines, constants = [gate.argument.only(Affine) for gate in gates], {}
     for number, (name, seen) in enumerate(zip("ifgo", (states[1], states[1], None, new), strict=True)):
         gate = affines[number]

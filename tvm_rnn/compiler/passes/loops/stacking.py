@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import Expr
 
-from tvm_rnn.model import products, shaping
+from tvm_rnn.model import shaping
 from tvm_rnn.model.control import Loop
 from tvm_rnn.model.folding import sizes_in
 from tvm_rnn.model.graph import Graph
@@ -47,7 +47,9 @@ class Dismantling:
         self.done: dict[int, Tensor] = {}  # the loop's results that no longer need it
         self._stacked: dict[Tensor, Tensor | None] = {}
         self._inside = set(self.body.parameters)
-        same = [place for place, x in enumerate(self.body.parameters) if self.body.results[place] is x and place != op.flag]
+        same = [
+            place for place, x in enumerate(self.body.parameters) if self.body.results[place] is x and place != op.flag
+        ]
         self.done.update((place, node.operands[place]) for place in same)
         self._replace({self.body.parameters[place]: node.operands[place] for place in same})
         self._move_out_invariants()
@@ -145,7 +147,9 @@ class Dismantling:
     def substitute(self, stacks: Mapping[Tensor, Tensor]) -> None:
         """From now on, the body reads these tensors from their stacks."""
         with self.graph.inside(Block()) as reading:
-            rows = {x: shaping.reshape(shaping.select(stack, 0, self.op.counter), x.shape) for x, stack in stacks.items()}
+            rows = {
+                x: shaping.reshape(shaping.select(stack, 0, self.op.counter), x.shape) for x, stack in stacks.items()
+            }
         self._inside.update(result for node in reading.nodes for result in node.results)
         self._replace(rows)
         self.body.nodes[:0] = reading.nodes
@@ -167,7 +171,9 @@ class Dismantling:
                 self.done[place] = stack
             elif stack and body.parameters[place] not in read:
                 has_passes = self.graph.facts.settled(self.op.count > 0) is True
-                self.done[place] = shaping.select(stack if has_passes else self.after(self.node.operands[place], stack), 0, -1)
+                self.done[place] = shaping.select(
+                    stack if has_passes else self.after(self.node.operands[place], stack), 0, -1
+                )
         if left := [place for place in left if place not in self.done]:
             self.done |= zip(left, self._remainder(left), strict=True)
         return [self.done[place] for place in range(len(self.node.results))]
@@ -179,7 +185,9 @@ class Dismantling:
         nodes = [node for node in body.nodes if used.intersection(node.results)]
         stacks = {node: stack for node in nodes if (stack := self.stacked(node.results[0]))}
         is_over_time = bool(op.names) or self.runs_over_time(node.results[0] for node in nodes)
-        self.substitute({n.results[0]: stack for n, stack in stacks.items() if not (isinstance(n.op, Formula) and n.op.moves)})
+        self.substitute(
+            {n.results[0]: stack for n, stack in stacks.items() if not (isinstance(n.op, Formula) and n.op.moves)}
+        )
         names = op.names or [f"state{place}" for place in range(len(self.node.operands))]
         states = [n for n, x in enumerate(body.parameters) if is_over_time and x in used and n != op.flag]
         op = replace(
