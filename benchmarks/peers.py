@@ -36,8 +36,10 @@ def onnx_runtime(path: Path, feeds: Feeds) -> dict[str, Mode]:
     results, binding = [np.zeros_like(array) for array in plain()], session.io_binding()
     for name, array in feeds.items():
         binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
-    for name, array in zip(names, results, strict=True):
-        binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+    for output, array in zip(session.get_outputs(), results, strict=True):
+        if any(isinstance(stated, int) and stated != n for stated, n in zip(output.shape, array.shape, strict=False)):
+            return {"plain": Mode(plain, plain, binding.synchronize_inputs)}  # it binds only what the file states
+        binding.bind_ortvalue_output(output.name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
     bound = partial(session.run_with_iobinding, binding)
     return {"plain": Mode(plain, plain), "bound": Mode(bound, lambda: bound() or results, binding.synchronize_inputs)}
 

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from benchmarks.peers import Feeds
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class WholeModel(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class WholeModel:
     name: str  # its path under $TVM_RNN_MODELS, or an absolute one
-    shapes: Shapes = {}  # of the inputs that the file leaves free
-    integers: Mapping[str, int] = {}  # the inputs that are one integer
+    shapes: Shapes = field(default_factory=dict)  # of the inputs that the file leaves free
+    integers: Mapping[str, int] = field(default_factory=dict)  # the inputs that are one integer
 
     @property
     def path(self) -> Path:

@@ -90,7 +90,8 @@ WEIGHTS |= {
 def test_cells_are_recognised_by_their_data_flow(name, tmp_path, compiled):
     step, kinds = STEPS[name]
     backwards = int(list(STEPS).index(name) % 3 == 1)
-    text = f"""(float[N, T, 3] x, float[N, 6] h0, float[N, 6] c0) => (float[] h_n, float[] c_n, float[] y, float[] old) {{
+    text = f"""(float[N, T, 3] x, float[N, 6] h0, float[N, 6] c0)
+        => (float[] h_n, float[] c_n, float[] y, float[] old) {{
         h_n, c_n, y, old = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [{backwards}],
             body = step (float[] h, float[] c, float[] row) => (float[] h2, float[] c2, float[] item, float[] before) {{
                 {step}  item = Add(h2, c2)  before = Neg(h)
@@ -183,11 +184,13 @@ def test_loops_that_are_refused(tmp_path, compiled, monkeypatch):
 
 
 def test_squeeze_needs_shapes_only_in_doubt(tmp_path, compiled):
-    text = "(float[N, 1, T] x) => (float[N, T] y, float[] z) { y = Squeeze(x)  both = Concat<axis = 0>(x, x)  z = Squeeze(both) }"
+    text = """(float[N, 1, T] x, float[M, 1] one) => (float[N, T] y, float[] z, float score) {
+        y = Squeeze(x)  both = Concat<axis = 0>(x, x)  z = Squeeze(both)  bare = Squeeze(one)  score = Sigmoid(bare)
+    }"""
     model = read(tmp_path, text)
-    check(net := compiled(model), model, random_inputs(model, N=2, T=3))
+    check(net := compiled(model), model, random_inputs(model, N=2, T=3, M=1))
     with pytest.raises(tvm_rnn.Error, match="expected N not to be 1"):
-        net.run(random_inputs(model, N=1, T=3))
+        net.run(random_inputs(model, N=1, T=3, M=1))
 
 
 def keras_gru(folder, steps, is_stateful):

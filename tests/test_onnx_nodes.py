@@ -18,7 +18,7 @@ from tvm_rnn.frontends.onnx.importer import KNOWN
 # The reason, and the tests that it excuses.
 REFUSALS = {
     r"with (bfloat16|float8\w+|float4\w+|u?int[24]|object) values": r".*",
-    r"expected a tensor, found a value of the kind (sequence|optional)": r"test_(identity|if|loop|sequence|split_to_sequence)",
+    r"a value of the kind (sequence|optional)": r"test_(identity|if|loop|sequence|split_to_sequence)",
     r"of float(16|32|64) values": r"test_mod_",
     r"of float64 values": r"test_(reduce_log_sum_exp|pow_types|logsoftmax)",
     r"of integer values": r"test_pow_types_int",

@@ -154,7 +154,7 @@ def test_a_scripted_loop_needs_shapes(saved, compiled):
     model = saved(torch.jit.script(source := Stepper()))
     with pytest.raises(tvm_rnn.Error, match=r"pass shapes=\{'x': \(...\)\}"):
         layers(model)
-    with pytest.raises(tvm_rnn.Error, match="cannot call model.pt with the shapes"):
+    with pytest.raises(tvm_rnn.Error, match=r"cannot call model\.pt with the shapes"):
         layers(model, {"x": (3, 1, 5)})
     with pytest.warns(UserWarning, match="loop of 3 steps"):
         net = compiled(model, shapes={"x": (3, 1, 3), "state_0": (1, 4), "state_1": (1, 4)})
@@ -167,9 +167,9 @@ def test_programs_that_are_refused(saved):
         def forward(self, x):
             return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
-    with pytest.raises(tvm_rnn.Error, match="control flow that depends on values.*ONNX"):
+    with pytest.raises(tvm_rnn.Error, match=r"control flow that depends on values.*ONNX"):
         layers(saved(torch.jit.script(OnValues())), {"x": (2,)})
-    with pytest.raises(tvm_rnn.Error, match="control flow that depends on values.*ONNX"):
+    with pytest.raises(tvm_rnn.Error, match=r"control flow that depends on values.*ONNX"):
         saved(torch.export.export(Cond(), (torch.ones(2),)))
     with pytest.raises(tvm_rnn.Error, match="training mode"):
         saved(torch.export.export(nn.Dropout(), (torch.ones(2),)))

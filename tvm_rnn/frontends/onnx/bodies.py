@@ -29,11 +29,13 @@ def _branch(node: OnnxNode, walk: Walk) -> list[Any]:
 
 def _loop(node: OnnxNode, walk: Walk) -> list[Any]:
     """What a pass appends to a carried sequence is stacked, like its scan outputs."""
-    graph, body, (trips, flag, *initial) = node.graph, node.attributes["body"], node.tensors
+    graph, body, trips, flag = node.graph, node.attributes["body"], node[0], node[1]
+    initial: list[Any] = node.tensors[2:]
     tensors = [place for place, x in enumerate(initial) if isinstance(x, Tensor)]
     appended = {place: 0 for place in range(len(initial)) if place not in tensors}  # in each pass
     flag = shaping.reshape(flag, []) if flag else graph.constant(True)
-    most, limit = None, trips and shaping.reshape(trips, [])
+    most: Dim | None = None
+    limit: Tensor | None = trips and shaping.reshape(trips, [])
     if limit and limit.known is not None:
         (most,), limit = limit.sizes(), None
     if isinstance(most, int) and most > limits.TENSOR_ELEMENTS:  # which is how exporters write `while`

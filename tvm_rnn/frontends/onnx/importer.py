@@ -12,7 +12,7 @@ from tvm_rnn.errors import Error
 from tvm_rnn.frontends.common import refuse_unsupported
 from tvm_rnn.frontends.onnx import bodies, sequences
 from tvm_rnn.frontends.onnx.node import OnnxNode, all_graphs, subgraphs
-from tvm_rnn.frontends.onnx.operators import CONVERTERS
+from tvm_rnn.frontends.onnx.operators import CONVERTERS, ELEMENTWISE
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.tensor import Tensor
@@ -89,6 +89,9 @@ class OnnxImporter:
     def _enter(self, graph: onnx.GraphProto) -> None:
         stated = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
         self._ranks |= {name: len(kind.shape.dim) for name, kind in stated.items() if kind.HasField("shape")}
+        for proto in reversed(graph.node):  # a scalar comes only from scalars
+            if proto.op_type in ELEMENTWISE and self._ranks.get(next(iter(proto.output), "")) == 0:
+                self._ranks |= dict.fromkeys(proto.input, 0)
         for tensor in graph.initializer:
             with self._graph.labelled(tensor.name, f"the weights {tensor.name!r}"):
                 self._values[tensor.name] = onnx.numpy_helper.to_array(tensor)

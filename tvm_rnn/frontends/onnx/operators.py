@@ -30,6 +30,7 @@ _FUNCTIONS = {
     "Neg": "negative",
     "Sub": "subtract",
 }
+ELEMENTWISE = {*_FUNCTIONS, "Cast", "Clip", "Div", "Identity", "Pow", "Relu", "Softplus"}
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceL1": lambda x, *options: reducing.total(absolute(x), *options),
     "ReduceL2": lambda x, *options: arithmetic.sqrt(reducing.total(x * x, *options)),

@@ -33,7 +33,8 @@ def read(path: Path) -> Model:
 
 def files(path: Path) -> list[Path]:
     """All that `read` would open."""
-    return [model := storage.model_file(path), *storage.weight_files(model, parse(model))]
+    model = storage.model_file(path)
+    return [model, *storage.weight_files(model, parse(model))]
 
 
 @dataclass(frozen=True)

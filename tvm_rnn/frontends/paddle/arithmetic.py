@@ -41,7 +41,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **{
         f"logical_{name}": lambda x, y, name=name: x.graph.map(name, _flags(x), _flags(y))
         for name in ("and", "or", "xor")
-    },  # type: ignore[misc]
+    },
 }
 # Each one's function, and the attributes that it takes, with their defaults.
 _UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {

@@ -32,7 +32,9 @@ def _squeeze(node: Node) -> Results:
     """Paddle passes over an axis that is not of size 1. One that is free must be."""
     x, axes = node["X"], node.numbers("axes")
     kept = {axis for axis, size in enumerate(x.shape) if isinstance(size, int) and size != 1}
-    return shaping.squeeze(x, {shaping.axis_in(x.ndim, axis) for axis in axes} - kept if axes else None)
+    if not axes:
+        return shaping.squeeze_all(x, None)
+    return shaping.squeeze(x, {shaping.axis_in(x.ndim, axis) for axis in axes} - kept)
 
 
 def _unsqueeze(node: Node) -> Results:

@@ -88,7 +88,7 @@ def _rnn(node: Node) -> Results:
         weight, bias = weights[number], weights[2 * count + number]
         return in_our_order(order, constant(weight, "weight", rows, width), constant(bias, "bias", rows))
 
-    finals = []
+    finals: list[list[Tensor]] = []
     for first in range(0, count, len(backwards)):
         pairs = [(product(2 * n, "inputs"), product(2 * n + 1, units)) for n in range(first, first + len(backwards))]
         if len({own.weight.shape for own, _ in pairs}) > 1:

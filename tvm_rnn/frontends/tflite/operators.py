@@ -51,7 +51,7 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     3: lambda x: arithmetic.clip(x, 0, 6),
     4: arithmetic.tanh,
 }
-_PLAIN: dict[str, Callable[..., Tensor]] = {
+_PLAIN: dict[str, Callable[..., Tensor | list[Tensor]]] = {
     "ADD_N": lambda *terms: reduce(Tensor.__add__, terms),
     "ATAN2": lambda y, x: y.graph.map("atan2", y, x),
     "BROADCAST_ARGS": lambda a, b: a.graph.constant(
@@ -101,7 +101,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _plain(function: Callable[..., Tensor], node: TFLiteNode, *inputs: Tensor) -> Tensor:
+def _plain(function: Callable[..., Any], node: TFLiteNode, *inputs: Tensor) -> Any:
     return function(*inputs)
 
 

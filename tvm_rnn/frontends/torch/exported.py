@@ -84,7 +84,7 @@ def _declared(program: ExportedProgram) -> list[Any]:
 
 def _names(program: ExportedProgram, declared: list[Any]) -> list[str]:
     args, kwargs = pytree.tree_unflatten(declared, program.call_spec.in_spec)
-    written = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    written = program.module_call_graph[0].signature.forward_arg_names or []
     names = [name for name, _ in tensors(dict(zip(written, args, strict=False)) | kwargs)]
     pairs = zip(program.graph_signature.user_inputs, declared, strict=True)
     placeholders = [str(name) for name, value in pairs if torch.is_tensor(value)]

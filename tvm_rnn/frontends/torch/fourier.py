@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm_rnn.model import arithmetic, shaping, spectra
@@ -64,8 +65,8 @@ def _multiply(a: Any, b: Any) -> Complex:
 # They take the place of any other meaning where an operand or the result is complex.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "stft.default": _stft,
-    "fft_rfft.default": lambda *given: _real_transform(False, *given),
-    "fft_irfft.default": lambda *given: _real_transform(True, *given),
+    "fft_rfft.default": partial(_real_transform, False),
+    "fft_irfft.default": partial(_real_transform, True),
     "view_as_real.default": _paired,
     "view_as_complex.default": _split,
     "complex.default": Complex,

@@ -131,7 +131,7 @@ def _nodes(block: Any, depth: int) -> Any:
 def _mirror(source: Any, module: torch.nn.Module, names: Sequence[str]) -> None:
     for name in filter(source.hasattr, names):
         if isinstance(value := source.getattr(name), torch._C.ScriptModule):
-            _mirror(value, module._modules.setdefault(name, torch.nn.Module()), names)  # type: ignore[arg-type]
+            _mirror(value, module._modules.setdefault(name, torch.nn.Module()), names)
         elif isinstance(value, torch._C.ScriptObject):
             raise Error(f"{name!r} is a quantised layer or a custom class, which is unsupported: save the float model")
         else:
@@ -215,9 +215,9 @@ def _apply(node: Any, args: list[Any]) -> Any:
         is_traced = not node.inputsAt(0).uses()[1:]  # so that nothing else sees a write in place
         if name in _ARITHMETIC or is_traced:
             return _Number(_ARITHMETIC[name.removesuffix("_")](*map(_plain, args)))
-    if name in _ON_PLAIN and not (args and str(node.inputsAt(0).type()) == "Tensor"):
-        if not has_tensors or isinstance(args[0], list | dict):
-            return _ON_PLAIN[name](*args)
+    is_of_tensor = bool(args) and str(node.inputsAt(0).type()) == "Tensor"
+    if name in _ON_PLAIN and not is_of_tensor and (not has_tensors or isinstance(args[0], list | dict)):
+        return _ON_PLAIN[name](*args)
     if name == "detach" and isinstance(args[0], _Number):
         return args[0]
     if node.schema() == "(no schema)":

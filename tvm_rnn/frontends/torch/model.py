@@ -60,7 +60,7 @@ class TorchModel(Model):
             raise Error(f"{title} has unsupported operators: {listed}")
         for name in (name for name, node in self.outputs.items() if _is_complex(node)):
             raise Error(f"{title} gives complex values in {name!r}: return torch.view_as_real of them")
-        for node in (node for node in self.updates if node in self.needed and _is_complex(node)):
+        if any(node in self.needed and _is_complex(node) for node in self.updates):
             raise Error(f"{title} keeps complex values between calls: keep torch.view_as_real of them")
         if steps := unrolling.steps(self.nodes, self.known, max(self.module.counter.calls.values(), default=0)):
             warnings.warn(

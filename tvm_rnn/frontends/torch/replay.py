@@ -42,7 +42,7 @@ def store(module: torch.nn.Module, path: str, value: Any) -> None:
     """At its path in the original module, which is then the name of any state."""
     *parents, name = path.split(".")
     for parent in parents:
-        module = module._modules.setdefault(parent, torch.nn.Module())  # type: ignore[assignment]
+        module = module._modules.setdefault(parent, torch.nn.Module())
     (module._buffers if torch.is_tensor(value) else vars(module))[name] = value
 
 

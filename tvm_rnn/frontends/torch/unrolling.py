@@ -15,10 +15,10 @@ def steps(nodes: Sequence[Node], known: Mapping[Node, Any], cell_calls: int) -> 
     """The length of the longest such loop, or 0."""
     groups: dict[Any, dict[Node, str]] = defaultdict(dict)  # the pieces of a tensor along an axis, and their places
     for node in nodes:
-        name = node.target.__name__  # type: ignore[union-attr]
+        name = node.target.__name__
         if name in ("select.int", "slice.Tensor"):
             groups[node.args[:2]][node] = str(node.args[2:])
-        elif name == "getitem" and "split" in node.args[0].name:  # type: ignore[union-attr]
+        elif name == "getitem" and "split" in node.args[0].name:
             groups[node.args[0]][node] = str(node.args[1])
     counts = sorted(((len(set(pieces.values())), pieces) for pieces in groups.values()), key=lambda pair: -pair[0])
     found = next((n for n, pieces in counts if n > 1 and _is_recurrence(nodes, known, pieces, cell_calls > 1)), 0)

@@ -93,10 +93,9 @@ class Algebra:
                 return self._product(other, np.diag(vector.bias))
             clipped, scale = other.only(Activated), one.terms.get((), 0)
             if clipped and clipped.activation.name == "clip" and len(one.terms) == 1 and scale > 0:
-                _, low, high = clipped.activation  # so that relu6(x + 3) / 6 is a hard sigmoid too
-                return self._activated(
-                    Activation("clip", low * scale, high * scale), self.multiply(one, clipped.argument)
-                )  # type: ignore[operator]
+                # So that relu6(x + 3) / 6 is a hard sigmoid too.
+                bounds = (bound * scale for bound in clipped.activation[1:] if bound is not None)
+                return self._activated(Activation("clip", *bounds), self.multiply(one, clipped.argument))
         return self._polynomial([(m + n, c * d) for m, c in a.terms.items() for n, d in b.terms.items()])
 
     def blend(self, share: Polynomial, a: Polynomial, b: Polynomial) -> Polynomial:
@@ -114,7 +113,7 @@ class Algebra:
             masks = {factor for factor in monomial if isinstance(factor, Tensor)}
             sums[tuple(sorted([*masks, *(f for f in monomial if f not in masks)], key=id))] += coefficient
         parts = {m[0]: sums.pop(m) for m in list(sums) if len(m) == 1 and isinstance(m[0], Affine)}
-        if parts := {affine: np.float32(c) for affine, c in parts.items() if c}:
+        if parts := {affine: float(c) for affine, c in parts.items() if c}:
             sources = dict.fromkeys(source for affine in parts for source in affine.matrices)
             matrices = {
                 s: _total(c * a.matrices[s] if c != 1 else a.matrices[s] for a, c in parts.items() if s in a.matrices)
@@ -207,7 +206,7 @@ class Algebra:
 
     def _operand(self, x: Tensor, width: int | None = None) -> Polynomial:
         value = self.value(x)
-        if value is None or (width and value.factors(Affine) + value.factors(Activated) and x.shape[-1] != width):  # type: ignore[operator]
+        if value is None or (width and value.factors(Affine) + value.factors(Activated) and x.shape[-1] != width):
             raise _OtherError
         return value
 

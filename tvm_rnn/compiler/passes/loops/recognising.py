@@ -123,7 +123,8 @@ def _with_peepholes(
     affines, constants = [gate.argument.only(Affine) for gate in gates], {}
     for number, (name, seen) in enumerate(zip("ifgo", (states[1], states[1], None, new), strict=True)):
         gate = affines[number]
-        if gate and seen in gate.matrices and np.array_equal(matrix := gate.matrices[seen], np.diag(np.diag(matrix))):
+        matrix = gate.matrices.get(seen) if gate and seen else None
+        if gate and matrix is not None and np.array_equal(matrix, np.diag(np.diag(matrix))):
             constants[f"peephole_{name}"] = np.diag(matrix)
             affines[number] = Affine({s: m for s, m in gate.matrices.items() if s is not seen}, gate.bias)
     return _cell(cells.LSTMCell, options | {"constants": constants}, states, affines, states[:1] * 4)
