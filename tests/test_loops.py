@@ -152,6 +152,21 @@ def test_sequences_outside_loops(tmp_path, compiled):
     check(compiled(model), model, random_inputs(model, N=3) | {"at": np.array(-1)})
 
 
+def test_a_loop_adds_to_both_ends_of_a_sequence(tmp_path, compiled):
+    text = """(float[N, 2] x) => (float[] y) {
+        rows = SplitToSequence<keepdims = 0>(x)
+        n = SequenceLength(rows)
+        all = Loop<body = step (int64 i, bool on, seq(float[2]) held) => (bool more, seq(float[2]) next) {
+            more = Identity(on)  row = Gather(x, i)  minus = Neg(row)  twice = Add(row, row)
+            one = SequenceInsert(held, row, zero)  two = SequenceInsert(one, minus, zero)
+            next = SequenceInsert(two, twice)
+        }>(n, yes, rows)
+        y = ConcatFromSequence<axis = 0, new_axis = 1>(all)
+    }"""
+    model = read(tmp_path, text, zero=0, yes=True)
+    check(compiled(model), model, random_inputs(model, N=3))
+
+
 def doubling(path, trips, test="more = Less(twice, limit)", outputs=""):
     text = f"""(float x, float limit, int64 most) => (float y, int64 count{outputs and ", float[] all"}) {{
         y, count{outputs and ", all"} = Loop<body = step (int64 i, bool on, float value, int64 n)

@@ -28,11 +28,12 @@ def _branch(node: OnnxNode, walk: Walk) -> list[Any]:
 
 
 def _loop(node: OnnxNode, walk: Walk) -> list[Any]:
-    """What a pass appends to a carried sequence is stacked, like its scan outputs."""
+    """What a pass adds to a carried sequence is stacked, like its scan outputs."""
     graph, body, trips, flag = node.graph, node.attributes["body"], node[0], node[1]
     initial: list[Any] = node.tensors[2:]
     tensors = [place for place, x in enumerate(initial) if isinstance(x, Tensor)]
-    appended = {place: 0 for place in range(len(initial)) if place not in tensors}  # in each pass
+    ends = [(place, at_start) for place in range(len(initial)) if place not in tensors for at_start in (True, False)]
+    added = dict.fromkeys(ends, 0)  # in each pass
     flag = shaping.reshape(flag, []) if flag else graph.constant(True)
     most: Dim | None = None
     limit: Tensor | None = trips and shaping.reshape(trips, [])
@@ -51,8 +52,8 @@ def _loop(node: OnnxNode, walk: Walk) -> list[Any]:
         ]
         proceeds, *results = walk(body, [*heads, *carried])
         proceeds = shaping.reshape(proceeds, []) & (limit > counter + 1) if limit else proceeds
-        items = {place: results[place].appended() for place in appended}
-        appended.update((place, len(own)) for place, own in items.items())
+        items = {(place, at_start): results[place].added(at_start) for place, at_start in ends}
+        added.update((end, len(own)) for end, own in items.items())
         return [
             proceeds,
             *(results[n] for n in tensors),
@@ -63,12 +64,12 @@ def _loop(node: OnnxNode, walk: Walk) -> list[Any]:
     results = iter(
         loops.repeat(graph, [flag & (limit > 0) if limit else flag, *(initial[n] for n in tensors)], step, most)
     )
-    finals: dict[int, Any] = {place: next(results) for place in tensors}
-    for place, count in appended.items():
-        stacks = [next(results) for _ in range(count)]
-        finals[place] = (
-            initial[place].extended(shaping.flatten(shaping.stack(stacks, 1), 0, 2)) if stacks else initial[place]
-        )
+    finals: dict[int, Any] = dict(enumerate(initial)) | {place: next(results) for place in tensors}
+    for (place, at_start), count in added.items():
+        if count:
+            passes = shaping.stack([next(results) for _ in range(count)], 1)
+            stack = shaping.flatten(shaping.flip(passes, [0] * at_start), 0, 2)
+            finals[place] = finals[place].preceded(stack) if at_start else finals[place].extended(stack)
     return [*(finals[place] for place in range(len(initial))), *results]
 
 

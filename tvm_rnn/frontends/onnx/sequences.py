@@ -1,7 +1,7 @@
 """ONNX's sequences, with which scripted PyTorch takes a tensor apart and collects its outputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm_rnn.frontends.onnx.node import OnnxNode
@@ -16,11 +16,17 @@ from tvm_rnn.ops.base import Dim
 class TensorSequence:
     stacks: tuple[Tensor, ...] = ()  # each holds any number of its tensors, along a new first axis
     is_tail: bool = False  # within a loop that carries it, only what this pass has appended
+    front: tuple[Tensor, ...] = ()  # there, the stacks that this pass has put at the start
 
     dtype = "sequence"
 
     def extended(self, stack: Tensor) -> "TensorSequence":
-        return TensorSequence((*self.stacks, stack), self.is_tail)
+        return replace(self, stacks=(*self.stacks, stack))
+
+    def preceded(self, stack: Tensor) -> "TensorSequence":
+        if self.is_tail:
+            return replace(self, front=(stack, *self.front))
+        return replace(self, stacks=(stack, *self.stacks))
 
     def whole(self) -> tuple[Tensor, ...]:
         if self.is_tail:
@@ -30,13 +36,12 @@ class TensorSequence:
     def length(self) -> Dim:
         return sum(stack.shape[0] for stack in self.whole())
 
-    def appended(self) -> list[Tensor]:
-        counts = [stack.shape[0] for stack in self.stacks]
+    def added(self, at_start: bool) -> list[Tensor]:
+        stacks = self.front if at_start else self.stacks
+        counts = [stack.shape[0] for stack in stacks]
         if not self.is_tail or not is_fixed(counts):
-            raise UnsupportedError("that does more to a carried sequence than append to it")
-        return [
-            shaping.select(stack, 0, n) for stack, count in zip(self.stacks, counts, strict=True) for n in range(count)
-        ]
+            raise UnsupportedError("that does more to a carried sequence than add to its ends")
+        return [shaping.select(stack, 0, n) for stack, count in zip(stacks, counts, strict=True) for n in range(count)]
 
 
 def _of(tensors: list[Tensor]) -> TensorSequence:
@@ -51,9 +56,12 @@ def _at(node: OnnxNode) -> Tensor:
 
 
 def _insert(node: OnnxNode) -> TensorSequence:
-    if node[2] and not equals(node.sizes(2, "position")[0], node[0].length()):
-        raise UnsupportedError("elsewhere than at the end")
-    return node[0].extended(shaping.unsqueeze(node[1], [0]))
+    stack, position = shaping.unsqueeze(node[1], [0]), node.sizes(2, "position")
+    if position and equals(position[0], 0):
+        return node[0].preceded(stack)
+    if position and not equals(position[0], node[0].length()):
+        raise UnsupportedError("elsewhere than at the start or the end")
+    return node[0].extended(stack)
 
 
 def _concat(node: OnnxNode) -> Tensor:
