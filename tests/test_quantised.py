@@ -156,6 +156,34 @@ def test_static_quantisation(form, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["outputs"]["y"]["max_error"] > 0
 
 
+def test_operators_that_onnx_runtime_quantises_as_its_own(tmp_path, compiled):
+    nodes = [
+        node("LeakyRelu", ["x"], ["a"], alpha=0.3),
+        node("Sigmoid", ["a"], ["b"]),
+        node("Mul", ["a", "b"], ["c"]),
+        node("Add", ["c", "x"], ["d"]),
+        node("Concat", ["d", "a"], ["e"], axis=1),
+        node("AveragePool", ["e"], ["f"], kernel_shape=[2, 2], strides=[2, 2]),
+        node("GlobalAveragePool", ["f"], ["g"]),
+        node("Flatten", ["g"], ["h"]),
+        node("Gemm", ["h", "w", "bias"], ["i"], transB=1),
+        node("Softmax", ["i"], ["y"]),
+    ]
+    inputs, path = {"x": 20 * normal(2, 3, 2, 4)}, tmp_path / "q.onnx"
+
+    class Reader(ort.CalibrationDataReader):
+        batches = iter([inputs])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    source = save(tmp_path / "f.onnx", nodes, inputs, {"w": normal(5, 6), "bias": normal(5)})
+    form, activations = ort.QuantFormat.QOperator, ort.QuantType.QUInt8
+    ort.quantize_static(source, path, Reader(), form, per_channel=True, activation_type=activations)
+    assert "QGemm" in {proto.op_type for proto in onnx.load(path).graph.node}
+    agree(compiled(tvm_rnn.read(path)), path, inputs, 0.02)
+
+
 def test_integer_results_and_tables_are_exact(tmp_path, compiled, device):
     nodes = [
         node("MatMulInteger", ["x", "m", "zero", "zeros"], ["product"]),

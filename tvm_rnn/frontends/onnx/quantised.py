@@ -86,6 +86,45 @@ def _qlinear_conv(node: OnnxNode) -> Tensor:
     return quantise(y, node[6], node[7], node[7].dtype, 1)
 
 
+def _real(node: OnnxNode, position: int) -> Tensor:
+    """An input that its scale and zero point follow."""
+    return dequantise(node[position], node[position + 1], node[position + 2])
+
+
+def _like(y: Tensor, node: OnnxNode, position: int, source: int = 0) -> Tensor:
+    """In the type of the input `source`, with the scale at `position` and the zero point after it."""
+    return quantise(y, node[position], node[position + 1], node[source].dtype)
+
+
+def _qlinear_pool(node: OnnxNode) -> Tensor:
+    channels = -1 if node.get("channels_last") else 1
+    x = shaping.move_axis(_real(node, 0), channels, 1)
+    if node.proto.op_type == "QLinearAveragePool":
+        y = windows.CONVERTERS["AveragePool"](_as("AveragePool", node, [x]))
+    else:
+        y = reducing.mean(x, range(2, x.ndim), True)
+    return _like(shaping.move_axis(y, 1, channels), node, 3)
+
+
+def _qlinear_softmax(node: OnnxNode) -> Tensor:
+    x = _real(node, 0)
+    axis = shaping.axis_in(x.ndim, node.get("axis", -1))
+    return _like(reducing.softmax(x, [axis] if node.get("opset") >= 13 else range(axis, x.ndim)), node, 3)
+
+
+def _qlinear_concat(node: OnnxNode) -> Tensor:
+    parts = [_real(node, position) for position in range(2, len(node.inputs), 3)]
+    return _like(shaping.concat(parts, node.get("axis")), node, 0, 2)
+
+
+def _qgemm(node: OnnxNode) -> Tensor:
+    a, b = (shaping.move_axis(node[n], 0, node.get(name, 0)) for n, name in ((0, "transA"), (3, "transB")))
+    y = products.matmul(_factor(a, node[1], node[2], -2), _factor(b, node[4], node[5], -1))
+    y = y + node.graph.cast(node[6], "float32") * (node[1] * node[4]) if node[6] else y
+    y = y * node.get("alpha", 1.0)
+    return _like(y, node, 7, 8) if node[8] else y
+
+
 def _dynamic_lstm(node: OnnxNode) -> list[Tensor]:
     """Weights are [directions, inputs, gates' units], with a scale for each direction or for each of its columns."""
 
@@ -109,5 +148,16 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "com.microsoft.DynamicQuantizeLSTM": _dynamic_lstm,
     "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
     "com.microsoft.MatMulIntegerToFloat": _matmul_integer_to_float,
+    "com.microsoft.QGemm": _qgemm,
+    "com.microsoft.QLinearAdd": lambda node: _like(_real(node, 0) + _real(node, 3), node, 6),
+    "com.microsoft.QLinearAveragePool": _qlinear_pool,
+    "com.microsoft.QLinearConcat": _qlinear_concat,
+    "com.microsoft.QLinearGlobalAveragePool": _qlinear_pool,
+    "com.microsoft.QLinearLeakyRelu": lambda node: _like(
+        arithmetic.leaky_relu(_real(node, 0), node.get("alpha", 0.01)), node, 3
+    ),
+    "com.microsoft.QLinearMul": lambda node: _like(_real(node, 0) * _real(node, 3), node, 6),
+    "com.microsoft.QLinearSigmoid": lambda node: _like(arithmetic.sigmoid(_real(node, 0)), node, 3),
+    "com.microsoft.QLinearSoftmax": _qlinear_softmax,
     "com.microsoft.QuantizeLinear": _quantize,
 }
