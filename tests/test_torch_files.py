@@ -197,3 +197,23 @@ def test_files_that_hold_no_program(tmp_path):
     refused("damaged")
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     refused("git lfs pull")
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.after = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
+        self.before = nn.TransformerEncoderLayer(4, 2, 6, activation="gelu", batch_first=True, norm_first=True)
+
+    def forward(self, x):
+        padding = x[:, :, 0] > 1.5
+        y, shares = self.attention(x, x, x, key_padding_mask=padding)
+        future = torch.ones(x.size(1), x.size(1)).triu(1) > 0
+        return self.before(self.after(y + x), future), shares
+
+
+def test_scripted_attention_takes_its_fast_path(saved, compiled):
+    script, x = torch.jit.script(Attending().eval()), torch.rand(2, 5, 4)
+    x[1, 3:, 0] = 2
+    assert_agrees(compiled(saved(script), shapes={"x": (2, 5, 4)}).run, script, x=x)

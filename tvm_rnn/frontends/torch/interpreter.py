@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from tvm_rnn import limits
 from tvm_rnn.errors import Error
-from tvm_rnn.frontends.torch import replay, sizes, state
+from tvm_rnn.frontends.torch import attention, replay, sizes, state
 
 Table = dict[str, Callable[..., Any]]
 
@@ -103,6 +103,8 @@ _ON_TENSORS: Table = {
     "dim": torch.Tensor.dim,
     "numel": torch.Tensor.numel,
     "data": torch.Tensor.detach,
+    "_native_multi_head_attention": attention.multi_head,
+    "_transformer_encoder_layer_fwd": attention.encoder_layer,
 }
 
 
