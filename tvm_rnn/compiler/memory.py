@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_rnn.compiler.kernels import Invocation
 from tvm_rnn.compiler.program import Buffer, Program, Repeat, State, Statement, Update, View
-from tvm_rnn.model.sizes import equals, typical
+from tvm_rnn.model.sizes import equals, mentions, typical
 from tvm_rnn.schedules.routine import Arena
 
 Item = Buffer | Arena
@@ -52,11 +52,17 @@ def _buffers(views: Iterable[View]) -> Iterator[Buffer]:
 def _uses(
     statements: Sequence[Statement], invocations: Mapping[Statement, Invocation], seen: set[Item]
 ) -> list[list[Item]]:
-    """What each statement touches, in order. What a loop takes from outside is still needed when a pass ends."""
+    """What each statement touches, in order.
+
+    What a loop takes from outside is still needed when a pass ends, and so is what its passes fill in part by part.
+    """
     uses = []
     for statement in statements:
         own = invocations[statement].own if statement in invocations else ()
         uses.append([*_buffers([*statement.reads, *statement.writes]), *own])
+        if isinstance(statement, Repeat):
+            written = (view for inner in statement.body for view in inner.writes)
+            uses[-1] += [view.buffer for view in written if mentions(view.offset, statement.counter)]
         seen.update(uses[-1])
         earlier = set(seen) if isinstance(statement, Repeat) else set()
         inner = [used for body in statement.bodies for used in _uses(body, invocations, seen)]

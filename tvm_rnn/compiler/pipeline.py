@@ -21,6 +21,7 @@ from tvm_rnn.compiler.program import Program
 from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError
+from tvm_rnn.model.sizes import text, variables
 from tvm_rnn.model.source import Model, in_turn
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim, Shape
@@ -73,7 +74,7 @@ def _destination(path: str | PathLike[str]) -> Path:
     files.check_replaceable(library, "one of our libraries", (".so",), _is_library)
     header = library.with_suffix(".h")
     with suppress(OSError):
-        if (text := Path(realpath(header)).read_bytes()) and b"compiled by tvm_rnn" not in text:
+        if (old := Path(realpath(header)).read_bytes()) and b"compiled by tvm_rnn" not in old:
             raise Error(f"{header} was not written by tvm_rnn, so it is left alone: choose another name")
     return library
 
@@ -117,13 +118,13 @@ class _Graph(Graph):
     def input(self, name: str, shape: Shape, dtype: str = "float32", optional: bool = False, fill: Dim = 0) -> Tensor:
         if name in self.values and name not in self.arguments:
             value = self.values[name] = converted(f"{name!r} in values", self._given[name], dtype)
-            dims = [dim if isinstance(dim, int) else str(dim.name) for dim in shape]
+            dims = [dim if isinstance(dim, int) else text(dim) for dim in shape]
             self.fixed.append({"name": name, "shape": dims, "dtype": dtype, "value": value.tolist()})
         return super().input(name, shape, dtype, optional, fill)
 
     def check_sizes(self) -> None:
         """A call could not tell a size that only a fixed input has."""
-        told = {str(dim.name) for spec in self.inputs for dim in spec.shape if not isinstance(dim, int)}
+        told = {text(name) for spec in self.inputs for dim in spec.shape for name in variables(dim)}
         for spec in self.fixed:
             if any(isinstance(dim, str) and dim not in told for dim in spec["shape"]):
                 wanted = f"a whole array of shape {shape_text(spec['shape'])}, or that shape in shapes"
