@@ -13,7 +13,7 @@ from tvm_rnn.schedules import gates
 from tvm_rnn.schedules.lowering import lower, schedule_of
 from tvm_rnn.schedules.plan import Plan
 from tvm_rnn.schedules.precision import pad
-from tvm_rnn.schedules.product import Product, lanes_for
+from tvm_rnn.schedules.product import Destination, Product, lanes_for
 from tvm_rnn.schedules.routine import Arena, Index, Pointer, Routine, largest_divisor, round_up
 from tvm_rnn.schedules.settings import Machine, Settings
 
@@ -148,7 +148,7 @@ class BoundCell:
         )
 
     def _multiply(self, product: Product, x: Pointer, stride: int, area: str, rows: Index, backwards: Index) -> None:
-        y, converted = self._area(area), self._area("converted")
+        y, converted = Destination(self._area(area), product.width), self._area("converted")
         product.emit(
             self.routine, self.constants, x, stride, y, product.rows or rows, self.threads, converted, backwards
         )

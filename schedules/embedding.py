@@ -6,7 +6,7 @@ from tvm import te, tirx
 from tvm_rnn.ops.linear import Lookup, table_row
 from tvm_rnn.schedules.lowering import lower, schedule_of, vectorize
 from tvm_rnn.schedules.precision import block_size, narrow, shifted_table
-from tvm_rnn.schedules.product import WORTH_A_THREAD
+from tvm_rnn.schedules.product import worth_a_thread
 from tvm_rnn.schedules.routine import Arena, Functions, Index, Kernel, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
 
@@ -41,5 +41,5 @@ def schedule(lookup: Lookup, signature: Signature, settings: Settings, functions
             routine.call("row", function, *parts, y + position * width)
 
     # Copying a value takes about as long as four multiply-adds.
-    routine.tasks(settings.threads, tirx.all(threads > 1, 4 * count * width >= WORTH_A_THREAD), task)
+    routine.tasks(settings.threads, tirx.all(threads > 1, 4 * count * width >= worth_a_thread(settings)), task)
     return Kernel(routine.finish(), constants)

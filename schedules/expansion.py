@@ -45,7 +45,7 @@ def is_constant_vector(node: Expr) -> bool:
 
 
 def _name(call: Call) -> str:
-    return str(call.op.name.split(".")[-1])
+    return str(getattr(call.op, "name", "").split(".")[-1])  # one of our own functions has none
 
 
 def _is_by_tanh(node: Expr) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr, TensorLoad
+from tvm.ir import Expr, TensorLoad
 
 from tvm_rnn.ops.base import Dim, Operand, Shape, is_one, wide
 from tvm_rnn.ops.elementwise import FUNCTIONS, converted, dtype_of
@@ -15,10 +15,21 @@ from tvm_rnn.ops.movement import flat_position
 from tvm_rnn.ops.reductions import identity
 from tvm_rnn.schedules.expansion import expand
 from tvm_rnn.schedules.lowering import nodes_in, substitute
+from tvm_rnn.schedules.nests import (
+    Extents,
+    if_at_least,
+    in_blocks,
+    is_contiguous,
+    is_tested,
+    loop,
+    mentions,
+    merged,
+    nested,
+    vector,
+)
 from tvm_rnn.schedules.routine import ceil_div, round_up, stored_type
-from tvm_rnn.schedules.settings import Machine
-
-Extents = dict[tirx.Var, Dim]  # of loops, the outermost first
+from tvm_rnn.schedules.settings import Choices, Machine
+from tvm_rnn.schedules.transposing import in_squares
 
 
 class _Reduction(NamedTuple):
@@ -31,8 +42,8 @@ class _Reduction(NamedTuple):
 class Nest:
     """A kernel under construction. It takes a pointer for each `operand`, one for its result, and then `sizes`."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, choices: Choices) -> None:
+        self.machine, self.choices = machine, choices
         self.sizes: list[Expr] = []
         self._size_parameters: dict[tvm_ffi.StructuralKey, tirx.Var] = {}
         self._buffers: list[tirx.Var] = []
@@ -83,37 +94,59 @@ class Nest:
         return position, {at: self.size(n) for at, n in zip(position, extents, strict=True) if not is_one(n)}
 
     def _mapping(self, loops: Extents, store: tirx.BufferStore) -> tirx.Stmt:
-        loops, (store,) = _merged(loops, [store])
-        if not loops or _is_tested(last := list(loops)[-1], store):
-            return _nested(loops, store)
-        extent = loops.pop(last)
-        return _nested(loops, self._in_vectors(extent, 2, partial(_lanes, store, last)))
+        loops, (store,) = merged(loops, [store])
+        if not loops or is_tested(last := list(loops)[-1], store):
+            return nested(loops, store)
+
+        def in_rows() -> tirx.Stmt:
+            others = {at: extent for at, extent in loops.items() if not at.same_as(last)}
+            most = self._most("vectors", 2, loops[last])
+            return nested(others, self._in_vectors(loops[last], most, partial(_lanes, store, last)))
+
+        return in_squares(loops, store, self.machine, in_rows) or in_rows()
+
+    def _most(self, name: str, default: int, extent: Dim) -> int:
+        is_long = not isinstance(extent, int) or extent > self.machine.lanes
+        return self.choices.pick(name, default, (1, 2, 4)) if is_long else default
 
     def _reducing(self, loops: Extents, store: tirx.BufferStore, reduction: _Reduction) -> tirx.Stmt:
-        loops, (store, term) = _merged(loops, [store, reduction.term])
-        inner, (term,) = _merged(reduction.loops, [term])
+        loops, (store, term) = merged(loops, [store, reduction.term])
+        inner, (term,) = merged(reduction.loops, [term])
         reduction = reduction._replace(loops=inner, term=term)
-        across = [at for at in loops if _is_contiguous(at, term)]
-        along = [at for at, n in inner.items() if _is_contiguous(at, term) and not (isinstance(n, int) and n < 4)]
+        across = [at for at in loops if is_contiguous(at, term)]
+        along = [at for at, n in inner.items() if is_contiguous(at, term) and not (isinstance(n, int) and n < 4)]
         last = list(loops)[-1:]
         if along and not (last and across and across[-1].same_as(last[0])):
-            return _nested(loops, self._lanes_along(along[-1], store, reduction))
-        candidates = [at for at in across or last if not _is_tested(at, term)]
+            return nested(loops, self._lanes_along(along[-1], store, reduction))
+        candidates = [at for at in across or last if not is_tested(at, term)]
         at = candidates[-1] if candidates else tirx.Var("none", "int64")
         extent = loops.pop(at, 1)
-        return _nested(loops, self._in_vectors(extent, 4, partial(_lanes_across, at, store, reduction)))
+        most = self._most("vectors", 4, extent)
 
-    def _in_vectors(self, extent: Dim, most: int, vector: Callable[[Expr, int], tirx.Stmt]) -> tirx.Stmt:
-        """Takes up to `most` registers at a time. The last vector overlaps the one before, so no width needs a tail."""
+        def together(row: tirx.Var, rows: int, start: Expr) -> tirx.Stmt:
+            copies = [substitute([store, term], {row: start + number}) for number in range(rows)]
+            parts = [(own, reduction._replace(term=its)) for own, its in copies]
+            return self._in_vectors(extent, most, partial(_lanes_across, at, parts))
+
+        # In a matrix product, several rows share each vector that is loaded, and hide each other's latency.
+        shared = [load for load in nodes_in(term, TensorLoad) if mentions(load, at)]
+        row = next((other for other in reversed(loops) if any(not mentions(load, other) for load in shared)), None)
+        if row is None:
+            return nested(loops, together(tirx.Var("none", "int64"), 1, wide(0)))
+        height, rows = loops.pop(row), self.choices.pick("rows", self.machine.registers // 8, (1, 2, 4, 6))
+        rows = max(min(rows, height), 1) if isinstance(height, int) else rows
+        whole = in_blocks(height, rows, partial(together, row, rows))
+        return nested(loops, if_at_least([height], rows, whole, lambda: loop(height, partial(together, row, 1))))
+
+    def _in_vectors(self, extent: Dim, most: int, body: Callable[[Expr, int], tirx.Stmt]) -> tirx.Stmt:
+        """Takes up to `most` registers at a time."""
         lanes = self.machine.lanes
         if isinstance(extent, int):
             if extent <= most * lanes:
-                return vector(wide(0), extent) if extent else tirx.Evaluate(0)
+                return body(wide(0), extent) if extent else tirx.Evaluate(0)
             lanes = round_up(ceil_div(extent, ceil_div(extent, most * lanes)), lanes)
-        whole = _loop(ceil_div(extent, lanes), lambda i: vector(tirx.min(i * lanes, wide(extent - lanes)), lanes))
-        if isinstance(extent, int):
-            return whole
-        return tirx.IfThenElse(extent >= lanes, whole, _loop(extent, lambda i: vector(i, 1)))
+        whole = in_blocks(extent, lanes, lambda start: body(start, lanes))
+        return if_at_least([extent], lanes, whole, lambda: loop(extent, lambda start: body(start, 1)))
 
     def _lanes_along(self, at: tirx.Var, store: tirx.BufferStore, reduction: _Reduction) -> tirx.Stmt:
         """Each lane has a share of one result's terms. The lanes are then combined by halves."""
@@ -123,14 +156,14 @@ class Nest:
         lanes = min(lanes, 1 << extent.bit_length() - 1) if isinstance(extent, int) else lanes // 2
         totals = _Totals(reduction, lanes)
         done = extent // lanes * lanes
-        whole = _loop(extent // lanes, lambda i: totals.add(at, i * lanes, lanes))
+        whole = loop(extent // lanes, lambda i: totals.add(at, i * lanes, lanes))
         if isinstance(extent, int):
             rest = totals.add(at, wide(done), extent - done)
         else:
-            rest = _loop(extent - done, lambda i: totals.add(at, done + i, 1))
+            rest = loop(extent - done, lambda i: totals.add(at, done + i, 1))
         halves = [totals.fold(lanes >> step) for step in range(1, lanes.bit_length())]
         result = substitute(store, {reduction.total: totals.at(wide(0))})
-        return tirx.SeqStmt([*totals.start(), _nested(others, tirx.SeqStmt([whole, rest])), *halves, result])
+        return tirx.SeqStmt([*totals.start(), nested(others, tirx.SeqStmt([whole, rest])), *halves, result])
 
 
 class _Totals:
@@ -145,80 +178,34 @@ class _Totals:
 
     def start(self) -> list[tirx.Stmt]:
         nothing = tirx.const(identity(self._reduction.function, self._dtype), self._dtype)
-        cleared = _vector(self._lanes, lambda lane: tirx.BufferStore(self._buffer, nothing, [lane]))
+        cleared = vector(self._lanes, lambda lane: tirx.BufferStore(self._buffer, nothing, [lane]))
         return [tirx.AllocBuffer(self._buffer), cleared]
 
     def add(self, at: tirx.Var, start: Expr, lanes: int) -> tirx.Stmt:
-        return _vector(lanes, lambda lane: self._combine(lane, substitute(self._reduction.term, {at: start + lane})))
+        return vector(lanes, lambda lane: self._combine(lane, substitute(self._reduction.term, {at: start + lane})))
+
+    def finish(self, store: tirx.Stmt, at: tirx.Var, start: Expr) -> tirx.Stmt:
+        total = self._reduction.total
+        return vector(self._lanes, lambda lane: substitute(store, {at: start + lane, total: self.at(lane)}))
 
     def fold(self, half: int) -> tirx.Stmt:
-        return _vector(half, lambda lane: self._combine(lane, self.at(lane + half)))
+        return vector(half, lambda lane: self._combine(lane, self.at(lane + half)))
 
     def _combine(self, lane: Expr, term: Expr) -> tirx.Stmt:
         total = FUNCTIONS[self._reduction.function].expression(self.at(lane), term)
         return tirx.BufferStore(self._buffer, total, [lane])
 
 
-def _lanes_across(at: tirx.Var, store: tirx.Stmt, reduction: _Reduction, start: Expr, lanes: int) -> tirx.Stmt:
-    """Each lane has a result of its own."""
-    totals = _Totals(reduction, lanes)
-    results = _vector(lanes, lambda lane: substitute(store, {at: start + lane, reduction.total: totals.at(lane)}))
-    return tirx.SeqStmt([*totals.start(), _nested(reduction.loops, totals.add(at, start, lanes)), results])
+def _lanes_across(at: tirx.Var, parts: Sequence[tuple[tirx.Stmt, _Reduction]], start: Expr, lanes: int) -> tirx.Stmt:
+    """Each lane has a result of its own, in each of several reductions over the same loops."""
+    starts, terms, results = [], [], []
+    for store, reduction in parts:
+        totals = _Totals(reduction, lanes)
+        starts += totals.start()
+        terms.append(totals.add(at, start, lanes))
+        results.append(totals.finish(store, at, start))
+    return tirx.SeqStmt([*starts, nested(parts[0][1].loops, tirx.stmt_seq(*terms)), *results])
 
 
 def _lanes(store: tirx.Stmt, at: tirx.Var, start: Expr, lanes: int) -> tirx.Stmt:
-    return _vector(lanes, lambda lane: substitute(store, {at: start + lane}))
-
-
-def _loop(count: Dim, body: Callable[[Expr], tirx.Stmt], kind: tirx.ForKind = tirx.ForKind.SERIAL) -> tirx.Stmt:
-    if isinstance(count, int) and count <= 1:
-        return body(wide(0)) if count else tirx.Evaluate(0)
-    at = tirx.Var("i", "int64")
-    return tirx.For(at, wide(0), wide(count), kind, body(at))
-
-
-def _vector(lanes: int, body: Callable[[Expr], tirx.Stmt]) -> tirx.Stmt:
-    return _loop(lanes, body, tirx.ForKind.VECTORIZED)
-
-
-def _nested(loops: Extents, body: tirx.Stmt) -> tirx.Stmt:
-    for at, extent in reversed(loops.items()):
-        body = _loop(extent, lambda own, at=at, inner=body: substitute(inner, {at: own}))  # type: ignore[misc]
-    return body
-
-
-def _mentions(node: tvm_ffi.Object, at: tirx.Var) -> bool:
-    return any(at.same_as(other) for other in nodes_in(node, tirx.Var))
-
-
-def _is_tested(at: tirx.Var, node: tvm_ffi.Object) -> bool:
-    """A branch on a loop keeps it scalar."""
-    return any(call.op.name.endswith("if_then_else") and _mentions(call.args[0], at) for call in nodes_in(node, Call))
-
-
-def _strides(at: tirx.Var, nodes: Sequence[tvm_ffi.Object]) -> list[Expr] | None:
-    """How far each load and store moves when a loop moves by one, if that is all that the loop does."""
-    accesses = nodes_in(list(nodes), TensorLoad, tirx.BufferStore)
-    equations = [tvm.sym.detect_linear_equation(access.indices[0], [at]) for access in accesses]
-    values = [node.value if isinstance(node, tirx.BufferStore) else node for node in nodes]
-    apart = tvm_ffi.structural_map(values, (TensorLoad, lambda load: tirx.Var("loaded", dtype_of(load))), order="pre")
-    return [linear[0] for linear in equations] if all(equations) and not _mentions(apart, at) else None
-
-
-def _is_contiguous(at: tirx.Var, term: Expr) -> bool:
-    strides = _strides(at, [term])
-    return strides is not None and all(isinstance(step, tirx.IntImm) and int(step) in (0, 1) for step in strides)
-
-
-def _merged(loops: Extents, nodes: list[tvm_ffi.Object]) -> tuple[Extents, list[tvm_ffi.Object]]:
-    """Makes one loop of neighbours that walk memory as one."""
-    analyzer, kept, dropped = tvm.sym.Analyzer(), dict[tirx.Var, Dim](), {}
-    outer: tirx.Var = None
-    outer_strides: list[Expr] | None = None
-    for at, extent in loops.items():
-        strides = _strides(at, nodes)
-        pairs = zip(outer_strides or [], strides or [], strict=False)
-        if outer_strides and strides and all(analyzer.can_prove_equal(a, b * extent) for a, b in pairs):
-            dropped[outer], extent = wide(0), kept.pop(outer) * extent
-        kept[at], outer, outer_strides = extent, at, strides
-    return kept, [substitute(node, dropped) for node in nodes]
+    return vector(lanes, lambda lane: substitute(store, {at: start + lane}))

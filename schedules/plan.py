@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tvm.ir import Expr
 
 from tvm_rnn.ops.recurrent import Recurrent
-from tvm_rnn.schedules.product import WORTH_A_THREAD
+from tvm_rnn.schedules.product import worth_a_thread
 from tvm_rnn.schedules.routine import Index, Signature, ceil_div, larger, select
 from tvm_rnn.schedules.settings import Settings
 
@@ -49,7 +49,7 @@ def make_plan(layer: Recurrent, signature: Signature, settings: Settings) -> Pla
 
 
 def worth_threads(layer: Recurrent, settings: Settings, steps: Index, batch: Index) -> bool | Expr:
-    return settings.threads > 1 and steps * batch * _weights(layer) >= WORTH_A_THREAD
+    return settings.threads > 1 and steps * batch * _weights(layer) >= worth_a_thread(settings)
 
 
 def group_size(layer: Recurrent, settings: Settings, steps: Index, batch: Index) -> Index:

@@ -1,9 +1,13 @@
 """The one matrix product: packs constant weights into panels, and walks them with register tiles."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from tvm import tirx
 
 from tvm_rnn.ops import linear
+from tvm_rnn.ops.epilogue import Epilogue
 from tvm_rnn.schedules.conversion import Conversion
 from tvm_rnn.schedules.families import choose_family
 from tvm_rnn.schedules.packing import Panel
@@ -13,8 +17,11 @@ from tvm_rnn.schedules.settings import Machine, Settings
 from tvm_rnn.schedules.tiles import Tile, tile_function
 from tvm_rnn.schedules.tiling import Shape, choose_tiling
 
-# Multiply-adds below which waking another core costs more than it saves.
-WORTH_A_THREAD = 200_000
+
+def worth_a_thread(settings: Settings) -> int:
+    """The multiply-adds below which waking another core costs more than it saves."""
+    usual, others = 200_000, (50_000, 800_000, 3_200_000)
+    return settings.choices.pick("threads_from", usual, others) if settings.threads > 1 else usual
 
 
 def lanes_for(width: int, machine: Machine) -> int:
@@ -22,10 +29,18 @@ def lanes_for(width: int, machine: Machine) -> int:
     return 8 if machine.lanes == 16 and width <= 8 else machine.lanes
 
 
-class Product:
-    """y = x @ weight.T + bias, where both x and y are scratch rows padded to this product's liking.
+class Destination(NamedTuple):
+    y: Pointer
+    stride: int  # between its rows, and those of the epilogue's inputs
+    epilogue: Epilogue = Epilogue()
+    extras: Sequence[Pointer] = ()
 
-    With several gates, each gate's columns start on a whole vector.
+
+class Product:
+    """y = x @ weight.T + bias, where the rows of both x and y are padded to this product's liking.
+
+    With several gates, each gate's columns start on a whole vector. Several `sets` are as many matrices, `set_bytes`
+    apart, for the same code. `total` is the rows of all calls together, if every call but the last has whole tiles.
     """
 
     def __init__(
@@ -37,16 +52,21 @@ class Product:
         rows: int | None,
         usual_rows: int,
         gates: int = 1,
+        sets: int = 1,
+        total: int | None = None,
     ) -> None:
         self.machine, self.rows = settings.machine, rows
-        outputs, self.inputs = dense.weight.shape
+        outputs, self.inputs = len(dense.weight) // sets, dense.weight.shape[1]
         self.lanes = lanes_for(outputs // gates, self.machine)
         self.gate_width = round_up(outputs // gates, self.lanes)
-        self.tasks = settings.threads if dense.weight.size * (rows or usual_rows) >= WORTH_A_THREAD else 1
+        self._least = worth_a_thread(settings)
+        self.tasks = settings.threads if outputs * self.inputs * (rows or usual_rows) >= self._least else 1
 
         family = choose_family(self.machine, settings.precision, dense.weight, rows or usual_rows)
         vectors = ceil_div(gates * self.gate_width // self.lanes, self.tasks)
         self.tiling = choose_tiling(name, settings, family, Shape(vectors, self.inputs, rows, usual_rows))
+        whole = [self.tiling.rows, total % self.tiling.rows] if total and not rows else self.tiling.heights(rows)
+        self._heights = [height for height in whole if height]
         self.panels = ceil_div(vectors, self.tiling.vectors)  # in one task
         block = block_size(self.inputs) // family.values_per_step if family.convert else self.tiling.unroll
         steps = ceil_div(self.inputs, family.values_per_step)
@@ -56,12 +76,13 @@ class Product:
         self.depth = round_up(self.inputs, block_size(self.inputs)) if self.conversion else self.inputs
 
         def columns(array: np.ndarray) -> np.ndarray:
-            by_gate = pad(array.reshape(gates, len(array) // gates, -1), 1, self.gate_width)
-            return pad(by_gate.reshape(gates * self.gate_width, -1), 0, self.width)
+            by_gate = pad(array.reshape(sets * gates, outputs // gates, -1), 1, self.gate_width)
+            return pad(by_gate.reshape(sets, gates * self.gate_width, -1), 1, self.width).reshape(sets * self.width, -1)
 
         weight = dense.weight if family.precision == settings.precision else rounded(dense.weight, settings.precision)
-        bias = np.zeros(outputs, np.float32) if dense.bias is None else dense.bias
+        bias = np.zeros(len(weight), np.float32) if dense.bias is None else dense.bias
         self._start = constants.store(self.panel.pack(columns(weight), columns(bias)))
+        self.set_bytes = self.tasks * self.panels * self.panel.size
 
     @property
     def converted_bytes(self) -> int:
@@ -78,13 +99,13 @@ class Product:
         constants: Pointer,
         x: Pointer,
         x_stride: int,
-        y: Pointer,
+        target: Destination,
         rows: Index,
         threads: Index,
         converted: Pointer,
         backwards: Index = 0,
     ) -> None:
-        """Multiplies rows of x, each finite up to `depth`, into rows of y that are `width` long.
+        """Multiplies rows of x, each finite up to `depth`, into rows that are `width` long.
 
         `converted` is scratch. `backwards` changes only the order of the panels.
         """
@@ -93,24 +114,25 @@ class Product:
             with routine.loop(rows) as row:
                 self.conversion.emit(routine, converted.view("uint8") + row * self.converted_bytes, x + row * x_stride)
             x, x_stride = converted, self.converted_bytes
-        walk = self._walk(routine.functions, x_stride)
-        threaded = self.tasks > 1 and tirx.all(threads > 1, rows * self.width * self.depth >= WORTH_A_THREAD)
+        walk = self._walk(routine.functions, x_stride, target.stride, target.epilogue)
+        threaded = self.tasks > 1 and tirx.all(threads > 1, rows * self.width * self.depth >= self._least)
 
         def task(number: Index) -> None:
-            routine.call("product", walk, constants, x, y, rows, number * self.panels, backwards)
+            routine.call("product", walk, constants, x, target.y, *target.extras, rows, number * self.panels, backwards)
 
         routine.tasks(self.tasks, threaded, task)
 
-    def _walk(self, functions: Functions, x_stride: int) -> tirx.PrimFunc:
+    def _walk(self, functions: Functions, x_stride: int, y_stride: int, epilogue: Epilogue) -> tirx.PrimFunc:
         """One task's panels. Rows are the inner loop, so each panel comes from memory once for all of them."""
         routine = Routine(functions)
         constants, x, y = routine.pointer("uint8"), routine.pointer("uint8"), routine.pointer()
+        extras = {name: (routine.pointer(), own) for name, own in zip(epilogue.names, epilogue.per_row, strict=True)}
         rows, first_panel, backwards = routine.integer(self.rows), routine.integer(), routine.integer()
 
         def tiles(height: int, span: int, number: Index, first_row: Index, count: Index) -> None:
             panel, prefetch = self.panel, self.tiling.prefetch
             function = tile_function(
-                Tile(self.machine, panel, height, span, self.lanes, x_stride, 4 * self.width, prefetch)
+                Tile(self.machine, panel, height, span, self.lanes, x_stride, 4 * y_stride, prefetch, epilogue)
             )
             bias = constants + self._start + number * panel.size
             scales = bias + panel.bias_bytes
@@ -119,11 +141,12 @@ class Product:
                 parts = self.conversion.starts if self.conversion else {"x": 0}
                 operands = {name: x + row * x_stride + start for name, start in parts.items()}
                 operands |= {"bias": bias, "weight_scale": scales, "weight": scales + panel.scale_bytes}
-                operands |= {"y": y + row * self.width + number * panel.columns}
+                for name, (tensor, per_row) in (extras | {"y": (y, True)}).items():
+                    operands[name] = tensor + row * y_stride * per_row + number * panel.columns
                 routine.call("tile", function, *(operands[parameter.name] for parameter in function.params))
 
         done: Index = 0
-        for height in self.tiling.heights(self.rows):
+        for height in self._heights:
             count, span = routine.let((rows - done) // height), self.tiling.span(height, self.panels)
             whole, left = divmod(self.panels, span)
             with routine.when(count > 0), routine.loop(whole + (left > 0)) as number:

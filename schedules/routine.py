@@ -11,6 +11,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, GlobalVar, PointerType, PrimType
 
+from tvm_rnn.schedules.expansion import expand
+from tvm_rnn.schedules.settings import Machine
+
 Index: TypeAlias = int | Expr
 ALIGNMENT = 64  # a cache line
 
@@ -52,6 +55,10 @@ def select(condition: bool | Expr, yes: Index, no: Index) -> Index:
     if isinstance(folded(condition), int):
         return yes if folded(condition) else no
     return tirx.Select(condition, index(yes), index(no))
+
+
+def negated(condition: bool | Expr) -> bool | Expr:
+    return not folded(condition) if isinstance(folded(condition), int) else tirx.Not(condition)
 
 
 class Functions:
@@ -135,6 +142,13 @@ class Pointer:
         """Reads where the expression is used, in the pointer's own type."""
         return tirx.BufferLoad(self._element(position), [0])
 
+    def vector(self, lanes: int) -> Expr:
+        """Like `load`, for the next few elements."""
+        return tirx.BufferLoad(self._element(0), [_first(lanes)])
+
+    def store(self, vector: Expr) -> None:
+        self.routine.emit(tirx.BufferStore(self._element(0), vector, [_first(vector.ty.dtype.lanes)]))
+
     def __getitem__(self, position: Index) -> Expr:
         """Reads an integer now."""
         return self.routine.let(self.load(position))
@@ -142,6 +156,24 @@ class Pointer:
     def __setitem__(self, position: Index, value: Index) -> None:
         value = index(value) if self.dtype == "int64" else value
         self.routine.emit(tirx.BufferStore(self._element(position), value, [0]))
+
+
+def _first(lanes: int) -> Expr:
+    return tirx.Ramp(index(0), index(1), lanes) if lanes > 1 else index(0)
+
+
+class Register(NamedTuple):
+    """A value of any type that may change."""
+
+    routine: "Routine"
+    buffer: tirx.Var
+
+    @property
+    def value(self) -> Expr:
+        return tirx.BufferLoad(self.buffer, [0])
+
+    def set(self, value: Expr) -> None:
+        self.routine.emit(tirx.BufferStore(self.buffer, value, [0]))
 
 
 class Routine:
@@ -165,10 +197,12 @@ class Routine:
         """A kernel's last parameters: the threads that it may use, and a turn, which is 0 and 1 in alternate calls."""
         return self.integer(), self.integer()
 
-    def finish(self) -> tirx.PrimFunc:
+    def finish(self, machine: Machine | None = None) -> tirx.PrimFunc:
+        """A function that does arithmetic on real numbers needs its `machine`."""
         # No count here is negative, so the machine's own division will do.
         divisions = (tirx.FloorDiv, lambda e: tirx.Div(e.a, e.b)), (tirx.FloorMod, lambda e: tirx.Mod(e.a, e.b))
         body = tvm_ffi.structural_map(self._close(), list(divisions))
+        body = expand(body, machine) if machine else body
         return tirx.PrimFunc(self._parameters, body, ret_type=PrimType("int32"))  # a parallel loop returns a status
 
     def emit(self, statement: tirx.Stmt) -> None:
@@ -188,6 +222,29 @@ class Routine:
         variable = Pointer(self, buffer.data, "int64")
         variable[0] = value
         return variable
+
+    def register(self, value: Expr) -> Register:
+        register = Register(self, tirx.decl_buffer((1,), value.ty.dtype, "register", layout=None))
+        self.emit(tirx.AllocBuffer(register.buffer))
+        register.set(value)
+        return register
+
+    def keep(self, value: Expr) -> Expr:
+        """Computes it now, and only once."""
+        return self.register(value).value
+
+    def either(self, condition: Expr, yes: Pointer, no: Pointer) -> Pointer:
+        chosen = tirx.Var("chosen", yes.address.ty)
+        address = tirx.Select(condition, *(tirx.reinterpret("uint64", pointer.address) for pointer in (yes, no)))
+        self.emit(tirx.Bind(chosen, tirx.reinterpret(chosen.ty, address)))
+        return Pointer(self, chosen, yes.dtype)
+
+    @contextmanager
+    def vectors(self, width: int, most: int) -> Iterator[tuple[Index, int]]:
+        """The start and lanes of each. The last overlaps the one before, so no width needs a tail."""
+        lanes = min(width, most)
+        with self.loop(ceil_div(width, lanes)) as number:
+            yield self.let(smaller(number * lanes, width - lanes) if width % lanes else number * lanes), lanes
 
     @contextmanager
     def loop(self, count: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Index]:
@@ -231,8 +288,7 @@ class Routine:
             mode = self.let(tirx.call_extern("int64", "tvm_rnn_flush_denormals"))  # the mode is per thread
             task(number)
             self.emit(tirx.Evaluate(tirx.call_extern("void", "tvm_rnn_restore_mode", mode)))
-        serial = not threaded if isinstance(threaded, int) else tirx.Not(threaded)
-        with self.when(serial), self.loop(count) as number:
+        with self.when(negated(threaded)), self.loop(count) as number:
             task(number)
 
     def _extern(self, name: str, *arguments: Expr) -> None:

@@ -5,7 +5,6 @@ from tvm.ir import Expr
 
 from tvm_rnn.ops.elementwise import FUNCTIONS, converted, is_real
 from tvm_rnn.ops.serial import Ranking, RunningSum, Scatter
-from tvm_rnn.schedules.expansion import expand
 from tvm_rnn.schedules.routine import Functions, Kernel, Routine, Signature, select, smaller, stored_type
 from tvm_rnn.schedules.settings import Settings
 
@@ -58,5 +57,4 @@ def schedule_scatter(op: Scatter, signature: Signature, settings: Settings, func
         with routine.loop(width) as column:
             new = updates.load(number * width + column)
             row[column] = FUNCTIONS[op.function].expression(row.load(column), new) if op.function else new
-    function = routine.finish()
-    return Kernel(function.with_body(expand(function.body, settings.machine)))
+    return Kernel(routine.finish(settings.machine))

@@ -11,6 +11,7 @@ from tvm import s_tir, te, tirx
 from tvm.ir import Call, Expr
 
 from tvm_rnn.ops import linear
+from tvm_rnn.ops.epilogue import Epilogue
 from tvm_rnn.schedules import intrinsics
 from tvm_rnn.schedules.lowering import flattened, lower, schedule_of, set_last_apart
 from tvm_rnn.schedules.ordering import PIPELINES, ordered
@@ -29,6 +30,7 @@ class Tile(NamedTuple):
     x_stride: int  # bytes between rows
     y_stride: int
     prefetch: int = 0  # bytes ahead of the weights that are being read
+    epilogue: Epilogue = Epilogue()
 
 
 def _operands(tile: Tile) -> dict[str, te.Tensor]:
@@ -47,17 +49,20 @@ def _operands(tile: Tile) -> dict[str, te.Tensor]:
 
 @cache
 def tile_function(tile: Tile) -> tirx.PrimFunc:
-    """y = x @ weight + bias for one tile, as a function of `_operands`, then bias and y."""
+    """y = epilogue(x @ weight + bias) for one tile, as a function of `_operands`, the epilogue's, bias and y."""
     panel, family, operands = tile.panel, tile.panel.family, _operands(tile)
     bias = te.placeholder((tile.panels, panel.columns), name="bias")
-    y = linear.add_bias(family.plain_loop(panel.steps, **operands), bias)
-    schedule = s_tir.Schedule(_starting_from_bias(schedule_of([*operands.values(), bias, y]).mod["main"]))
+    sums, epilogue = family.plain_loop(panel.steps, **operands), tile.epilogue
+    extras = [te.placeholder(sums.shape, name=name) for name in epilogue.names]
+    y = te.compute(sums.shape, lambda r, p, j: epilogue(sums(r, p, j), [extra(r, p, j) for extra in extras]), "y")
+    schedule = s_tir.Schedule(_starting_from_bias(schedule_of([*operands.values(), *extras, bias, y]).mod["main"]))
     _schedule(schedule, tile)
     strides = {
         **dict.fromkeys(("x", "x_scale", "x_correction"), (tile.x_stride,)),
         **dict.fromkeys(("weight", "weight_scale"), (panel.size, panel.block_bytes)),
         "bias": (panel.size,),
         "y": (tile.y_stride,),
+        **{name: (tile.y_stride * per_row,) for name, per_row in zip(epilogue.names, epilogue.per_row, strict=True)},
     }
     function = lower(schedule.mod["main"], tile.machine, strides)
     if family.instruction:
@@ -76,14 +81,10 @@ def _starting_from_bias(function: tirx.PrimFunc) -> tirx.PrimFunc:
     bias = function.params[-2]
 
     def moved(block: s_tir.SBlock) -> s_tir.SBlock:
-        init, body = block.init, block.body
-        if block.name_hint == "sums":
-            init = tirx.BufferStore(init.buffer, tirx.BufferLoad(bias, init.indices[1:]), init.indices)
-        elif block.name_hint == "y":
-            body = tirx.BufferStore(body.buffer, body.value.a, body.indices)
-        else:
+        if block.name_hint != "sums":
             return block
-        return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, body, init)
+        init = tirx.BufferStore(block.init.buffer, tirx.BufferLoad(bias, block.init.indices[1:]), block.init.indices)
+        return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, block.body, init)
 
     return function.with_body(tvm_ffi.structural_map(function.body, (s_tir.SBlock, moved)))
 

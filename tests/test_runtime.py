@@ -22,7 +22,8 @@ from tvm_rnn import layers
 from tvm_rnn.cli import main
 from tvm_rnn.model.source import Model
 from tvm_rnn.runtime.call import Call
-from tvm_rnn.schedules.product import WORTH_A_THREAD
+from tvm_rnn.schedules.product import worth_a_thread
+from tvm_rnn.schedules.settings import Settings
 
 LSTM = Layer("LSTM", 6, 5)
 
@@ -209,7 +210,7 @@ def test_denormals_are_flushed_on_worker_threads_too(device, compiled):
     """Each direction goes to a thread of its own, and halves an impulse at every step."""
     steps, units = 160, 64
     weight_ih, weight_hh = np.eye(2)[:, None].repeat(units, 1), np.stack([np.eye(units) / 2] * 2)
-    assert steps * weight_hh[0].size >= WORTH_A_THREAD
+    assert steps * weight_hh[0].size >= worth_a_thread(Settings(None))
     x = np.zeros((steps, 1, 2))
     x[0, 0, 0] = x[-1, 0, 1] = 1
     model = layers.RNN(weight_ih, weight_hh, nonlinearity="identity", bidirectional=True)

@@ -36,7 +36,7 @@ def _with_lists_ended(words: Sequence[str], files: int) -> list[str]:
             files -= len(words) - place - 1
             break
         if word.startswith("-") and word != "-":
-            option = word if word in ("-o", "--output", *_ARGUMENTS) and word != "--json" else ""
+            option = word if word in ("-o", "--output", *_ARGUMENTS) and word not in _FLAGS else ""
         elif _ARGUMENTS.get(option, {}).get("nargs"):
             lists[place] = option
         elif option:
@@ -118,6 +118,8 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
         "help": "streams the inputs along an extra first axis",
     },
     "--runs": {"type": int, "help": "calls to time (default: as many as take about a second)"},
+    "--layers": {"action": "store_true", "help": "also gives each layer's time and share"},
+    "--budget": {"type": float, "metavar": "MS", "help": "fails if the worst call takes more milliseconds"},
     "--tracker": {"required": True, "metavar": "HOST:PORT"},
     "--key": {"required": True},
     "--host": {
@@ -126,6 +128,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "--json": {"action": "store_true", "help": "prints the result as JSON"},
 }
+_FLAGS = [name for name, options in _ARGUMENTS.items() if options.get("action") == "store_true"]
 _COMPILING = "--target", "--precision", "--keep-fp32", "--threads", "--shapes", "--values", "--log"
 _COMMANDS = {
     "demo.demo": ("Pronounce words with a pretrained GRU on aarch64", "words", "--device"),
@@ -158,12 +161,14 @@ _COMMANDS = {
         "--device",
         "--plot",
     ),
-    "running.bench": (
-        "Time a library on a device, or estimate its time on the emulator",
+    "timing.bench": (
+        "Time a library or a model on a device, or estimate its time on the emulator",
         "library",
         "--input",
         "--shapes",
         "--runs",
+        "--layers",
+        "--budget",
         "--device",
         "--cluster",
     ),

@@ -1,4 +1,4 @@
-"""`run` and `bench`."""
+"""`run`, and the inputs that commands read or make up."""
 
 import io
 import math
@@ -7,7 +7,6 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping
-from contextlib import closing
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -19,9 +18,7 @@ from tvm_rnn.cli.report import Report, table
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.files import check_replaceable, replace_files
 from tvm_rnn.runtime import library as library_format
-from tvm_rnn.runtime.call import Calls
-from tvm_rnn.runtime.inputs import checked_inputs, free_sizes
-from tvm_rnn.runtime.net import open_library
+from tvm_rnn.runtime.inputs import free_sizes
 
 _UNNAMED = "arr_0"  # as np.savez calls it
 
@@ -103,64 +100,3 @@ def run(library: str, input: str | None, output: str, device: str) -> Report:
     replace_files({Path(output): content.getvalue()})
     shapes = {name: list(array.shape) for name, array in outputs.items()}
     return Report({"output": output, "shapes": shapes}, [*table(list(shapes.items())), f"wrote {output}"])
-
-
-def bench(library: str, input: str | None, shapes: Any, runs: int | None, device: str, cluster: str | None) -> Report:
-    if runs is not None and not 0 < runs <= 10**7:
-        raise mismatch("--runs", "a number from 1 to 10,000,000", runs)
-    if input and shapes:
-        raise mismatch("--input and --shapes", "at most one of them", "both")
-    loaded = open_library(Path(library), lambda: loading.connect(device, cluster))
-    with closing(loaded.session):
-        manifest = loaded.manifest
-        given = named(read_arrays(input), manifest) if input else made_up_inputs(manifest, dict(shapes or {}))
-        inputs = checked_inputs(manifest["inputs"], given)
-        call = Calls(loaded).get(inputs)
-        call.feed(inputs)
-        call.run()  # so that a refused call is reported, not timed
-        call.feed(inputs)
-        estimating = device.partition(":")[0] == "emulator"
-        if not runs:  # the emulator's own time is kept only for programs that read it from the JSON
-            runs = 10 if estimating else int(np.clip(1 / max(min(call.time(1, 2)), 1e-9), 10, 10_000))
-        median, p99 = np.percentile(call.time(1, runs), [50, 99]) * 1e6
-        emulated = getattr(loaded.session, "emulated", False)
-        if emulated and not estimating:
-            warnings.warn("the device is emulated, so its times say nothing about real hardware", stacklevel=1)
-    data = {"device": device, "emulated": emulated, "runs": runs, "median_us": median, "p99_us": p99}
-    if estimating:
-        estimate, lines = _estimate(library, inputs, device, loaded.manifest["threads"])
-        return Report(data | {"estimate": estimate}, lines)
-    return Report(data, [f"median {median:,.1f} us, p99 {p99:,.1f} us, over {runs:,} runs on {device}"])
-
-
-def _estimate(
-    library: str, inputs: Mapping[str, np.ndarray], device: str, threads: int
-) -> tuple[dict[str, Any], list[str]]:
-    # These bring in TVM, which a board that only runs libraries may lack.
-    from tvm_rnn import estimator
-    from tvm_rnn.devices import parse_device
-    from tvm_rnn.devices.emulator import DEFAULT_CORE
-
-    core = parse_device(device).name or DEFAULT_CORE
-    with estimator.trace_library(library, inputs, core) as trace:
-        warm, cold = (estimator.price_call(trace, core, cold) for cold in (False, True))
-    data = {
-        "core": core,
-        "table": warm.table,
-        "borrowed": warm.borrowed,
-        "board": warm.board,
-        "megahertz": warm.megahertz,
-        "warm_us": warm.microseconds,
-        "cold_us": cold.microseconds,
-        "warm_cycles": warm.cycles,
-        "cold_cycles": cold.cycles,
-    }
-    lines = [
-        f"estimated, not measured, for one {warm.table} core at {warm.megahertz:,} MHz ({warm.board}):",
-        f"{warm.microseconds:,.1f} us a call with warm caches, {cold.microseconds:,.1f} us with cold caches",
-    ]
-    if warm.borrowed:
-        lines.append(f"{core} has no table of its own, and borrows that of {warm.table}")
-    if threads > 1:
-        lines.append(f"the library was built for {threads} threads, but this is its C interface, which uses one")
-    return data, lines

@@ -12,7 +12,7 @@ from tvm_rnn.ops.base import Dim, Element, Formula, Operand, wide
 from tvm_rnn.ops.elementwise import converted
 from tvm_rnn.ops.movement import flat_position
 from tvm_rnn.schedules.generic import Nest
-from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.schedules.settings import Choices, Machine
 
 
 def is_literal(x: Tensor) -> bool:
@@ -24,9 +24,9 @@ def is_literal(x: Tensor) -> bool:
     )
 
 
-def kernel(call: FusedCall, machine: Machine) -> tuple[tirx.PrimFunc, list[Expr]]:
+def kernel(call: FusedCall, machine: Machine, choices: Choices) -> tuple[tirx.PrimFunc, list[Expr]]:
     """The function, and the sizes that it takes after its pointers."""
-    nest = Nest(machine)
+    nest = Nest(machine, choices)
     sources = {x: nest.operand(x.shape, x.dtype) for x in call.sources}
 
     def size(value: Dim) -> Dim:

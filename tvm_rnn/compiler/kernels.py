@@ -11,11 +11,8 @@ from tvm_rnn.compiler.options import Options
 from tvm_rnn.compiler.program import Buffer, FusedCall, OperatorCall, Program, Statement
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.model.sizes import simplified
-from tvm_rnn.ops.base import Operator, Shape, TuningKey
-from tvm_rnn.ops.linear import Linear, Lookup
-from tvm_rnn.ops.recurrent import Recurrent
+from tvm_rnn.ops.base import Shape, TuningKey
 from tvm_rnn.schedules import operators
-from tvm_rnn.schedules.precision import fits_int8, shifted_table
 from tvm_rnn.schedules.routine import Arena, Functions, Signature
 from tvm_rnn.schedules.settings import Choices, Settings
 
@@ -47,26 +44,17 @@ def workloads(program: Program, options: Options) -> dict[OperatorCall, records.
     kept = _kept_in_fp32(keys, options.keep_fp32)
 
     def precision(call: OperatorCall) -> str:
-        if call.label.name in kept:
+        if call.label.name in kept or not keys[call].narrows:
             return "fp32"
-        return options.precision or ("int8" if program.graph.is_quantised and _is_int8(call.operator) else "fp32")
+        is_int8 = not options.precision and program.graph.is_quantised and operators.is_int8(call.operator)
+        return options.precision or ("int8" if is_int8 else "fp32")
 
     return {call: _workload(call, key, precision(call), options) for call, key in keys.items()}
 
 
-def _is_int8(operator: Operator) -> bool:
-    """Whether int8 holds all of a layer's matrices as they are."""
-    if isinstance(operator, Lookup):
-        return fits_int8(operator.table) or shifted_table(operator.table) is not None
-    if isinstance(operator, Recurrent):
-        products = [cell.input for cell in operator.cells if cell.input]
-        products += [phase.dense for cell in operator.cells for phase in cell.phases()]
-        return all(map(_is_int8, products))
-    return isinstance(operator, Linear) and fits_int8(operator.weight)
-
-
 def _workload(call: OperatorCall, key: TuningKey, precision: str, options: Options) -> records.Workload:
-    steps, batch = call.sizes[0], call.sizes[-1] if key.batched else None
+    steps, batch = map(simplified, call.operator.steps_and_batch(*call.sizes))
+    batch = batch if key.batched else None
     return {
         "operator": key.kind,
         "widths": key.widths,
@@ -100,7 +88,7 @@ def schedule(program: Program, options: Options, logs: Logs) -> Scheduled:
         if isinstance(statement, OperatorCall):
             result.invocations[statement] = _operator(statement, keys.get(statement), options, logs, result)
         elif isinstance(statement, FusedCall):
-            function, sizes = formulas.kernel(statement, options.target.machine)
+            function, sizes = formulas.kernel(statement, options.target.machine, Choices())
             result.invocations[statement] = Invocation(result.functions.add("fused", function, True).name_hint, sizes)
     return result
 

@@ -59,8 +59,11 @@ class _Lowering:
 
     def _nodes(self, block: Block) -> None:
         for node in (node for node in block.nodes if node not in self.inlined):
+            first = len(self.statements)
             with self.graph.labelled(*node.label):
                 self._node(node)
+            for statement in self.program.walk(self.statements[first:]):
+                statement.label = statement.label if statement.label.name else node.label
 
     def _node(self, node: Node) -> None:
         match op := node.op:
@@ -117,7 +120,7 @@ class _Lowering:
         finals = (node.results[state.result] for state in operator.states)
         self.finals.update(self.views[final].buffer for final in finals if self.uses[final])
         inputs = list(map(self._view, node.operands))
-        self.statements.append(OperatorCall(inputs, list(outputs.values()), operator, node.label, list(outputs), sizes))
+        self.statements.append(OperatorCall(inputs, list(outputs.values()), operator, list(outputs), sizes))
 
     def _write(self, x: Tensor, target: View, whole: Shape, corner: Shape) -> None:
         """Puts `x` in a box of a larger tensor."""
@@ -139,7 +142,7 @@ class _Lowering:
             elif not formulas.is_literal(tensor):
                 sources[tensor] = None
         reads = list(map(self._view, sources))
-        self.statements.append(FusedCall(reads, [target], x, nodes, list(sources), whole, self.graph.label))
+        self.statements.append(FusedCall(reads, [target], x, nodes, list(sources), whole))
 
     def _begin(self, block: Block) -> list[Statement]:
         """Lowers a block's nodes to a new list, which further statements join until the caller restores its own."""

@@ -35,6 +35,7 @@ class State(Buffer):
 class Statement:
     reads: Sequence[View]
     writes: Sequence[View]
+    label: Label = field(default=Label(), kw_only=True)
 
     @property
     def bodies(self) -> Sequence[list["Statement"]]:
@@ -44,7 +45,6 @@ class Statement:
 @dataclass(eq=False)
 class OperatorCall(Statement):
     operator: Operator
-    label: Label
     outputs: Sequence[str]  # those that are used
     sizes: Shape
 
@@ -57,7 +57,6 @@ class FusedCall(Statement):
     nodes: set[Node]
     sources: Sequence[Tensor]
     whole: Shape
-    label: Label
 
 
 @dataclass(eq=False)

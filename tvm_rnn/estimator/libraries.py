@@ -44,8 +44,18 @@ def price_call(traced: Trace, core: str, cold: bool = False) -> Estimate:
     return mean(price(traced, core, cold)[_WARM_UP:])
 
 
-def trace_library(path: str | PathLike[str], inputs: Inputs, core: str) -> Trace:
-    """Traces a few calls, on an emulator with the instructions of `core`."""
+def shares(path: str | PathLike[str], inputs: Inputs, core: str) -> dict[str, float]:
+    """Each layer's part of the cycles of `of_library`."""
+    names = library.read(Path(path)).manifest["stages"]
+    with files.scratch_folder() as folder, trace_library(path, inputs, core, folder / "stages") as traced:
+        stages, cycles = np.fromfile(folder / "stages", "<i4"), [estimate.cycles for estimate in price(traced, core)]
+    first = len(stages) * _WARM_UP // (_WARM_UP + _MEASURED)
+    totals = np.bincount(stages[first:], cycles[first:], len(names))
+    return dict(zip(names, (totals / totals.sum()).tolist(), strict=True))
+
+
+def trace_library(path: str | PathLike[str], inputs: Inputs, core: str, stages: Path | None = None) -> Trace:
+    """Traces a few calls, on an emulator with the instructions of `core`. See runner.c for `stages`."""
     path = Path(path).resolve()
     manifest = library.read(path).manifest
     if (architecture := manifest["target"]["architecture"]) != "aarch64":
@@ -58,7 +68,7 @@ def trace_library(path: str | PathLike[str], inputs: Inputs, core: str) -> Trace
         raise Error(f"{path} has no C interface")
     with files.scratch_folder() as folder:
         (folder / "job").write_bytes(_job(manifest, checked_inputs(manifest["inputs"], inputs)))
-        return trace(command, [native.runner(), path, prefix[1].decode(), folder / "job"])
+        return trace(command, [native.runner(), path, prefix[1].decode(), folder / "job", *filter(None, [stages])])
 
 
 def _job(manifest: Mapping[str, Any], arrays: Inputs) -> bytes:

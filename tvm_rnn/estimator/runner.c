@@ -1,6 +1,7 @@
 // Calls a library through its C interface as an app does, with each call in a traced region of its own.
 //
-// usage: runner LIBRARY PREFIX JOB. The file JOB holds 64-bit numbers: those of Job, the dimensions, then each input's
+// usage: runner LIBRARY PREFIX JOB [STAGES]. With STAGES, each layer is a region, and that file gets their numbers.
+// The file JOB holds 64-bit numbers: those of Job, the dimensions, then each input's
 // and output's rank and bytes for an element. After an input's come its size in bytes, or -1 if absent, and its data.
 #include <dlfcn.h>
 #include <stdio.h>
@@ -12,7 +13,7 @@ typedef struct {
 } Job;
 
 static void *library;
-static FILE *file;
+static FILE *file, *stages;
 
 static void require(int holds, const char *complaint) {
   if (!holds) fprintf(stderr, "%s\n", complaint), exit(1);
@@ -49,6 +50,12 @@ static int plan(int64_t *dims, int64_t *sizes) {
 // getppid(), without the instructions of the C library around it.
 static inline void mark(void) { __asm__ volatile("mov x8, #173\nsvc #0" ::: "x0", "x8", "memory"); }
 
+static void end_stage(void *probe, int stage) {
+  mark();
+  fwrite(&stage, sizeof stage, 1, stages);
+  mark();
+}
+
 int main(int argc, char **argv) {
   library = dlopen(argv[1], RTLD_NOW), file = fopen(argv[3], "rb");
   require(library != NULL, dlerror());
@@ -58,6 +65,8 @@ int main(int argc, char **argv) {
   int (*reset)(int64_t *, void *) = symbol(argv[2], "reset");
   int (*run)(int64_t *, void **, void **, void *, void *, size_t) = symbol(argv[2], "run");
   const char *(*error)(int) = symbol(argv[2], "error");
+  int (*probed)(int64_t *, void **, void **, void *, void *, size_t, void *) = NULL;
+  if (argc > 4) probed = symbol("__tvm_ffi", "probed"), stages = fopen(argv[4], "wb");
 
   Job job = *(Job *)next(sizeof job);
   int64_t *dims = next(8 * job.dims), *sizes = allocate(8 + 8 * job.shape_values), *shape = sizes + 1;
@@ -76,8 +85,10 @@ int main(int argc, char **argv) {
 
   for (int call = 0; call < job.calls && !status; call++) {
     mark();
-    status = run(dims, tensors, tensors + job.inputs, state, workspace, size);
+    if (probed) status = probed(dims, tensors, tensors + job.inputs, state, workspace, size, &(void *){end_stage});
+    else status = run(dims, tensors, tensors + job.inputs, state, workspace, size);
     mark();
+    if (probed) fwrite(&(int){0}, sizeof(int), 1, stages);
   }
   require(!status, error(status));
 }

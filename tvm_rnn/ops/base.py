@@ -94,6 +94,7 @@ class TuningKey(NamedTuple):
     widths: list[int]
     work: int  # multiply-adds for each row, roughly
     batched: bool = True  # whether its best schedule depends on its last size
+    narrows: bool = True  # whether `precision` applies to its weights
 
 
 class Refusal(NamedTuple):
@@ -121,6 +122,10 @@ class Operator(Op):
     def tuning_key(self) -> TuningKey | None:
         """None if it has no weights to round and no choices to make."""
         return None
+
+    def steps_and_batch(self, *sizes: Dim) -> tuple[Dim, Dim]:
+        """The two sizes that its best schedule depends on."""
+        return sizes[0], sizes[-1]
 
     def specimen(self) -> "Operator":
         """The form in which it is timed."""

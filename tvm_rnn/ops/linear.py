@@ -31,10 +31,6 @@ class Linear(Operator):
     def outputs(self, *sizes: Dim) -> dict[str, Port]:
         return {"y": Port([*sizes, len(self.weight)])}
 
-    @property
-    def tuning_key(self) -> TuningKey:
-        return TuningKey("dense", list(self.weight.shape[::-1]), self.weight.size)
-
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Operator):
@@ -124,10 +120,6 @@ def quantized_product(
 
     dots = te.compute((blocks, (rows + together - 1) // together, panels, columns), dot, "dots")
     return te.compute((rows, panels, columns), total, "sums")
-
-
-def add_bias(sums: te.Tensor, bias: te.Tensor) -> te.Tensor:
-    return te.compute(sums.shape, lambda r, p, j: sums[r, p, j] + bias[p, j], "y")
 
 
 def _magnitude_bits(value: Expr) -> Expr:

@@ -42,14 +42,14 @@ def _seen(at: Element, x: Operand, windows: Sequence[Window], taps: Sequence[Exp
     return _guarded(x, [at.position[0], *places, channel], inside)
 
 
-def _spread(at: Element, x: Operand, windows: Sequence[Window], taps: Sequence[Expr], rest: Sequence[Expr]) -> Expr:
+def _spread(at: Element, x: Operand, windows: Sequence[Window], taps: Sequence[Expr], channel: Expr) -> Expr:
     """The input that reaches one output through these taps, in a transposed convolution."""
     places, inside = [], []
     for window, output, tap, size in zip(windows, at.position[1:], taps, x.shape[1:], strict=False):
         distance = output + at.size(window.before) - tap * window.dilation
         places.append(distance // window.stride)
-        inside += [tap < window.taps, distance % window.stride < 1, distance >= 0, places[-1] < at.size(size)]
-    return _guarded(x, [at.position[0], *places, *rest], inside)
+        inside += [distance % window.stride < 1, distance >= 0, places[-1] < at.size(size)]
+    return _guarded(x, [at.position[0], *places, channel], inside)
 
 
 @dataclass(frozen=True)
@@ -87,41 +87,9 @@ class Convolve(Formula):
         def term(inner: Sequence[Expr]) -> Expr:
             *taps, member = inner
             if self.transposed:
-                value = _spread(at, x, self.windows, taps, [first + member])
+                value = _spread(at, x, self.windows, taps, first + member)
             else:
                 value = _seen(at, x, self.windows, taps, first + member)
             return tirx.Mul(value, weight.at([*inner, output]))
 
         return at.reduce("add", weight.shape[:-1], term)
-
-
-@dataclass(frozen=True)
-class Patches(Formula):
-    """[batch, *outputs, *taps, channels]: everything that each output sees."""
-
-    windows: tuple[Window, ...]
-
-    repeats = True
-
-    def element(self, at: Element, *operands: Operand) -> Expr:
-        return _seen(at, operands[0], self.windows, at.position[1 + len(self.windows) : -1], at.position[-1])
-
-
-@dataclass(frozen=True)
-class OverlapAdd(Formula):
-    """The transpose of `Patches`: sums [batch, *inputs, *taps, channels] into the outputs that each tap reaches."""
-
-    windows: tuple[Window, ...]
-
-    reduces = repeats = True
-
-    def element(self, at: Element, *operands: Operand) -> Expr:
-        # Without dilation, only every stride-th tap can reach a given output.
-        periods = [window.stride if window.dilation == 1 else 1 for window in self.windows]
-
-        def term(turns: Sequence[Expr]) -> Expr:
-            axes = zip(self.windows, periods, at.position[1:], turns, strict=False)
-            taps = [(output + at.size(window.before)) % period + turn * period for window, period, output, turn in axes]
-            return _spread(at, operands[0], self.windows, taps, [*taps, at.position[-1]])
-
-        return at.reduce("add", [-(-w.taps // period) for w, period in zip(self.windows, periods, strict=True)], term)

@@ -106,9 +106,21 @@ class Call:
 
     def time(self, number: int, repeat: int) -> list[float]:
         """Seconds per call on the inputs that were just fed, by the device's clock."""
+        return self._timed("run", [], number, repeat)
+
+    def shares(self, number: int) -> dict[str, float]:
+        """Each layer's part of the time of `number` such calls."""
+        names = self._loaded.manifest["stages"]
+        memory, handle = self._loaded.session.allocate((len(names),), "int64")
+        memory[...] = np.zeros(len(names), np.int64)
+        self._timed("profile", [handle], number, 1)
+        ticks = memory.copy()
+        return dict(zip(names, (ticks / max(ticks.sum(), 1)).tolist(), strict=True))
+
+    def _timed(self, function: str, first: list[Any], number: int, repeat: int) -> list[float]:
         for position, shape, dtype in self._new:
             self.arguments[position] = np.empty(shape, dtype)
-        return self._loaded.module.time("run", self.arguments, number, repeat)
+        return self._loaded.module.time(function, [*first, *self.arguments], number, repeat)
 
     def _refusal(self, status: int) -> Error:
         manifest, (*sizes, _, found, limit) = self._loaded.manifest, self._dims.copy().tolist()

@@ -43,11 +43,12 @@ _SCHEMA = {
     "outputs": [_TENSOR],
     "states": [_TENSOR],
     "backwards": [str],
+    "stages": [str],
     "checks": [{"name": str, "rule": str, "limit": int | str, "expected": str}],
     "requirements": [{"code": int, "message": str}],
     "layers": [{"name": str, "workload": dict, "schedule": str, "choices": dict}],
 }
-_SINCE_FORMAT_2: dict[str, Any] = {"requirements": []}  # and what they are for an older library
+_SINCE_FORMAT_2: dict[str, Any] = {"requirements": [], "stages": []}  # and what they are for an older library
 
 
 class Library(NamedTuple):

@@ -47,14 +47,14 @@ class Task:
             name: size if isinstance(size, int) and size > 0 and (size <= _MOST_FIXED or name == "batch") else name
             for name, size in zip(self._operator.sizes, call.sizes, strict=True)
         }
-        self.dims = {name: _FREE_SIZES[name] for name, size in self.sizes.items() if isinstance(size, str)}
+        self.dims = {name: _FREE_SIZES.get(name, 32) for name, size in self.sizes.items() if isinstance(size, str)}
         self._timed_sizes = [self.dims.get(name, size) for name, size in self.sizes.items()]
         self.work = 0  # multiply-adds, roughly: the guide to a task's share of the time until that is measured
         self.repeats = 0.0  # how many runs of the instance one run of the model amounts to
 
     def count(self, call: OperatorCall) -> None:
         free = zip(self.sizes, call.sizes, strict=True)
-        rows = max(math.prod(typical(size, _FREE_SIZES[name]) for name, size in free), 1)
+        rows = max(math.prod(typical(size, _FREE_SIZES.get(name, 32)) for name, size in free), 1)
         self.repeats += rows / math.prod(self._timed_sizes)
         self.work += rows * key.work if (key := call.operator.tuning_key) else 0
 

@@ -38,6 +38,14 @@ HELPER void *one_sequence(char *slot, int64_t size, int64_t rows) {
   return zeros(filled(slot, size, rows), smaller(size, 8));
 }
 
+// A probe is told when each layer ends. Calls without one run a copy of the program that has no trace of it.
+typedef struct Probe {
+  void (*mark)(struct Probe *, int layer);
+  int64_t *ticks, last;
+} Probe;
+#define MARK(layer) if (probe) probe->mark(probe, layer)
+#define INLINED inline __attribute__((always_inline))
+
 // Decaying state ends in denormals, which can cost a hundred cycles each. Kernels on other threads call these too.
 #ifdef __aarch64__
 HIDDEN void tvm_rnn_restore_mode(int64_t mode) { __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
@@ -47,6 +55,11 @@ HIDDEN int64_t tvm_rnn_flush_denormals(void) {
   tvm_rnn_restore_mode(1 << 24);  // flush to zero, round to nearest, no traps
   return mode;
 }
+static int64_t ticks(void) {
+  int64_t now;
+  __asm__ volatile("isb\nmrs %0, cntvct_el0" : "=r"(now)::"memory");
+  return now;
+}
 #else
 HIDDEN void tvm_rnn_restore_mode(int64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 HIDDEN int64_t tvm_rnn_flush_denormals(void) {
@@ -54,6 +67,7 @@ HIDDEN int64_t tvm_rnn_flush_denormals(void) {
   tvm_rnn_restore_mode(0x9FC0 | (mode & 0x3F));  // likewise. Changing the sticky flags would stall the pipeline.
   return mode;
 }
+static int64_t ticks(void) { return __builtin_ia32_lfence(), __builtin_ia32_rdtsc(); }
 #endif
 
 __asm__(
@@ -69,16 +83,18 @@ HIDDEN extern char constants[];
 static int place(const int64_t *dim, int64_t *offset);
 static void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes);
 static int64_t stand_in(const int64_t *dim, int output);
-static int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume,
-                   char *workspace, const int64_t *offset, int64_t threads, int64_t turn, int64_t *fault);
+static INLINED int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume,
+                           char *workspace, const int64_t *offset, int64_t threads, int64_t turn, int64_t *fault,
+                           Probe *probe);
 static size_t workspace_size(const int64_t *dim, void *const *output);
 static size_t state_size(const int64_t *dim);
 static int reset(const int64_t *dim, void *state);
-static int run(const int64_t *dim, void **input, void **output, void *state, void *workspace, size_t size);
+static int run(const int64_t *dim, void **input, void **output, void *state, void *workspace, size_t size,
+               Probe *probe);
 #include "model.inc"
 
 static int start(const int64_t *dim, void **input, void **output, void *const *state, int resume,
-                 void *workspace, size_t size, int64_t threads, int64_t turn, int64_t *fault) {
+                 void *workspace, size_t size, int64_t threads, int64_t turn, int64_t *fault, Probe *probe) {
   int64_t offset[SLOTS + 1];
   int status = place(dim, offset);
   if (status) return status;
@@ -93,7 +109,10 @@ static int start(const int64_t *dim, void **input, void **output, void *const *s
       if (size < (size_t)end + ALIGNMENT) return FIRST_OUTPUT + i;
     }
   int64_t mode = tvm_rnn_flush_denormals();
-  status = execute(dim, input, output, state, resume, slots, offset, threads, turn, fault);
+  if (__builtin_expect(!probe, 1))
+    status = execute(dim, input, output, state, resume, slots, offset, threads, turn, fault, NULL);
+  else
+    status = execute(dim, input, output, state, resume, slots, offset, threads, turn, fault, probe);
   tvm_rnn_restore_mode(mode);
   return status;
 }
@@ -131,10 +150,11 @@ static int reset(const int64_t *dim, void *state) {
   return OK;
 }
 
-static int run(const int64_t *dim, void **input, void **output, void *state, void *workspace, size_t size) {
+static int run(const int64_t *dim, void **input, void **output, void *state, void *workspace, size_t size,
+               Probe *probe) {
   int64_t fault[2], offset[STATES + 1];
   if (!workspace) return NULL_WORKSPACE;
-  if (!state) return start(dim, input, output, NULL, 0, workspace, size, 1, 0, fault);
+  if (!state) return start(dim, input, output, NULL, 0, workspace, size, 1, 0, fault, probe);
   if (!STREAMS) return CANNOT_STREAM;
   StateHeader header;
   copy(&header, state, sizeof header);
@@ -143,7 +163,7 @@ static int run(const int64_t *dim, void **input, void **output, void *state, voi
   if (header.size != expected) return WRONG_STATE;
   void *vectors[STATES + 1];
   for (int i = 0; i < STATES; i++) vectors[i] = (char *)state + offset[i];
-  int status = start(dim, input, output, vectors, header.calls > 0, workspace, size, 1, header.calls & 1, fault);
+  int status = start(dim, input, output, vectors, header.calls > 0, workspace, size, 1, header.calls & 1, fault, probe);
   if (!status) copy(state, &(StateHeader){expected, header.calls + 1}, sizeof header);
   return status;
 }
@@ -172,16 +192,30 @@ EXPORT int __tvm_ffi_plan(void *handle, const TVMFFIAny *arguments, int32_t coun
   return answer(result, OK);
 }
 
-// run(mode, dims, workspace, inputs..., outputs..., states...). Mode 0 has no states, 1 saves them, and 2 also
-// resumes from them. Three values follow the dims: the turn, then a failed check's culprit and limit.
-EXPORT int __tvm_ffi_run(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
-  int mode = count ? arguments->v_int64 : 0;
-  if (count != 3 + INPUTS + OUTPUTS + (mode ? STATES : 0)) return answer(result, NULL_ARGUMENT);
+static int forward(const TVMFFIAny *arguments, int32_t count, Probe *probe) {
+  int mode = count > 0 ? arguments->v_int64 : 0;
+  if (count != 3 + INPUTS + OUTPUTS + (mode ? STATES : 0)) return NULL_ARGUMENT;
   void *tensors[INPUTS + OUTPUTS + STATES];
   for (int i = 3; i < count; i++) tensors[i - 3] = address(arguments + i);
   int64_t *dim = address(arguments + 1);
   void **state = mode ? tensors + INPUTS + OUTPUTS : NULL, *workspace = address(arguments + 2);
   int64_t turn = dim[DIMS] ^= 1, *fault = dim + DIMS + 1;
-  int status = start(dim, tensors, tensors + INPUTS, state, mode == 2, workspace, SIZE_MAX, THREADS, turn, fault);
-  return answer(result, status);
+  return start(dim, tensors, tensors + INPUTS, state, mode == 2, workspace, SIZE_MAX, THREADS, turn, fault, probe);
+}
+
+// run(mode, dims, workspace, inputs..., outputs..., states...). Mode 0 has no states, 1 saves them, and 2 also
+// resumes from them. Three values follow the dims: the turn, then a failed check's culprit and limit.
+EXPORT int __tvm_ffi_run(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
+  return answer(result, forward(arguments, count, NULL));
+}
+
+static void charge(Probe *probe, int layer) {
+  probe->ticks[layer] += ticks() - probe->last;
+  probe->last = ticks();
+}
+
+// profile(ticks, ...) is run(...), and adds to each layer's ticks of the processor's clock.
+EXPORT int __tvm_ffi_profile(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
+  if (count < 1) return answer(result, NULL_ARGUMENT);
+  return answer(result, forward(arguments + 1, count - 1, &(Probe){charge, address(arguments), ticks()}));
 }

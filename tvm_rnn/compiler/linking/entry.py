@@ -1,6 +1,7 @@
 """Generates the model's part of entry.c: its sizes, and its program."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 from tvm_rnn import limits
 from tvm_rnn.compiler.kernels import Invocation
@@ -45,9 +46,9 @@ class Entry:
             "int place(const int64_t *dim, int64_t *offset)": self._place(),
             "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
             "int64_t stand_in(const int64_t *dim, int output)": self._stand_in(),
-            "int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume, "
+            "INLINED int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume, "
             "char *workspace, const int64_t *offset, int64_t threads, int64_t turn, "
-            "int64_t *fault)": self._execute(),
+            "int64_t *fault, Probe *probe)": self._execute(),
         }
         lines = [f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};"]
         flags = ", ".join(str(int(output.is_final_state)) for output in self.outputs)
@@ -122,6 +123,7 @@ class Entry:
                 yield f"if (!input[{number}]) input[{number}] = {stand_in};"
             else:
                 yield f"if (!input[{number}] && {self._size(buffer.bytes)} > 0) return {self._input_codes[number]};"
+        yield "MARK(0);"
         yield from self._statements(self.program.statements)
         for number, output in enumerate(self.outputs):
             if not self._is_in_place(number):
@@ -129,13 +131,16 @@ class Entry:
                 yield f"if (output[{number}]) copy(output[{number}], {source});"
         for number, state in enumerate(self.program.states):
             yield f"if (state && update[{number}]) copy(state[{number}], update[{number}], {self._size(state.bytes)});"
+        yield "MARK(0);"
         yield "return OK;"
 
     def _statements(self, statements: Sequence[Statement]) -> Iterator[str]:
-        for statement in statements:
-            lines = self._statement(statement)
-            purpose = self.placement.skippable.get(statement.writes[0].buffer) if statement.writes else None
-            yield from lines if purpose is None else [f"if (output[{purpose}]) {{", *lines, "}"]
+        for name, group in groupby(statements, lambda statement: statement.label.name):
+            for statement in group:
+                lines = self._statement(statement)
+                purpose = self.placement.skippable.get(statement.writes[0].buffer) if statement.writes else None
+                yield from lines if purpose is None else [f"if (output[{purpose}]) {{", *lines, "}"]
+            yield f"MARK({self.interface.stages[name]});"
 
     def _statement(self, statement: Statement) -> list[str]:
         tensors = list(map(self._address, [*statement.reads, *statement.writes]))

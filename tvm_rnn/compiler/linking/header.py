@@ -18,11 +18,16 @@ EXPORT size_t ${name}_workspace_size_for(const ${name}_dims *dims, const ${name}
 }
 EXPORT size_t ${name}_state_size(const ${name}_dims *dims) { return state_size(DIMS_OF(dims)); }
 EXPORT int ${name}_reset(const ${name}_dims *dims, void *state) { return reset(DIMS_OF(dims), state); }
+static int probed(const ${name}_dims *dims, const ${name}_inputs *inputs, const ${name}_outputs *outputs,
+                  void *state, void *workspace, size_t size, Probe *probe) {
+  if (!inputs || !outputs) return inputs ? NULL_OUTPUTS : NULL_INPUTS;
+  return run(DIMS_OF(dims), (void *[]){$inputs}, (void *[]){$outputs}, state, workspace, size, probe);
+}
 EXPORT int ${name}_run(const ${name}_dims *dims, const ${name}_inputs *inputs, const ${name}_outputs *outputs,
                        void *state, void *workspace, size_t size) {
-  if (!inputs || !outputs) return inputs ? NULL_OUTPUTS : NULL_INPUTS;
-  return run(DIMS_OF(dims), (void *[]){$inputs}, (void *[]){$outputs}, state, workspace, size);
+  return probed(dims, inputs, outputs, state, workspace, size, NULL);
 }
+EXPORT extern __typeof__(probed) __tvm_ffi_probed __attribute__((alias("probed")));  // for the estimator
 EXPORT const char *${name}_error(int code) {
   switch (code) {
 $texts

@@ -27,6 +27,9 @@ class Interface:
         messages = dict.fromkeys(requirement.message for requirement in (*graph.main.requirements, *later))
         first = FIRST_CHECK + len(self.checks) + len(graph.inputs) + len(graph.outputs)
         self.requirement_codes = {message: code for code, message in enumerate(messages, first)}
+        # What a probe times. The nameless first is the call's own checks and copies.
+        names = dict.fromkeys(["", *(statement.label.name for statement in program.walk())])
+        self.stages = {name: number for number, name in enumerate(names)}
 
     def manifest(self) -> dict[str, Any]:
         graph, states = self.program.graph, self.program.states
@@ -46,6 +49,7 @@ class Interface:
             "outputs": [_tensor(name, *tensor.port) for name, tensor in graph.outputs.items()],
             "states": [_tensor(name, *state.tensor.port) for name, state in zip(names, states, strict=True)],
             "backwards": self.backwards,
+            "stages": list(self.stages),
             "checks": [
                 {"name": call.label.name, "rule": rule, "limit": _described(call.sizes[-1]), "expected": expected}
                 for call, (rule, expected) in self.checks.items()

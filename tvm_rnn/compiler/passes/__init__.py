@@ -1,6 +1,6 @@
 """Rewrites of a graph, each with one job, in the order that they run."""
 
-from tvm_rnn.compiler.passes import carrying, convolutions, pasting, products, tidying
+from tvm_rnn.compiler.passes import carrying, convolutions, epilogues, layout, pasting, products, tidying
 from tvm_rnn.compiler.passes.loops import lifting
 from tvm_rnn.model.graph import Graph
 
@@ -9,9 +9,12 @@ _PASSES = (
     tidying.share_repeats,
     lifting.dismantle_loops,
     carrying.carry_layers,
-    convolutions.to_products,
+    convolutions.untranspose,
+    convolutions.to_layers,
     products.to_layers,
-    products.absorb_biases,
+    layout.sink_transposes,
+    tidying.share_repeats,
+    epilogues.absorb,
     pasting.expand_pads,
     pasting.expand_concats,
 )

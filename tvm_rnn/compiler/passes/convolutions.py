@@ -1,49 +1,108 @@
-"""Rewrites a convolution with constant weights as a matrix product."""
+"""Hands convolutions with constant weights to our own kernels."""
 
 import math
 
 import numpy as np
 
 from tvm_rnn.compiler.passes.rewriting import rewrite
-from tvm_rnn.model import products, shaping
+from tvm_rnn.model import shaping, windows
 from tvm_rnn.model.graph import Graph
-from tvm_rnn.model.sizes import equals, is_fixed
+from tvm_rnn.model.sizes import equals, is_fixed, product, simplified
 from tvm_rnn.model.tensor import Node, Tensor
-from tvm_rnn.ops.base import Dim
-from tvm_rnn.ops.windows import Convolve, OverlapAdd, Patches, Window
-
-# With few groups, a product that is mostly zeros still beats a direct convolution.
-_MOST_GROUPS_IN_A_PRODUCT = 4
-
-
-def to_products(graph: Graph) -> None:
-    rewrite(graph, _as_product)
+from tvm_rnn.ops.base import Dim, Port, is_one
+from tvm_rnn.ops.convolution import Convolution, Geometry
+from tvm_rnn.ops.linear import Linear
+from tvm_rnn.ops.movement import Pad, Transpose
+from tvm_rnn.ops.windows import Convolve, Window
 
 
-def _as_product(node: Node) -> Tensor | None:
-    if not isinstance(op := node.op, Convolve) or (weight := node.operands[1].array) is None:
+def untranspose(graph: Graph) -> None:
+    rewrite(graph, _in_phases)
+
+
+def to_layers(graph: Graph) -> None:
+    rewrite(graph, _as_layer)
+
+
+def _weights(node: Node) -> np.ndarray | None:
+    weight = node.operands[1].array if isinstance(node.op, Convolve) else None
+    return weight if weight is not None and weight.dtype == np.float32 and weight.size else None
+
+
+def _in_phases(node: Node) -> Tensor | None:
+    """Every stride-th result of a transposed convolution is an ordinary one of every stride-th tap, reversed."""
+    if (weight := _weights(node)) is None or not isinstance(op := node.op, Convolve) or not op.transposed:
         return None
-    if op.groups > _MOST_GROUPS_IN_A_PRODUCT or (op.groups > 1 and weight.shape[-2] == 1):
+    (x, _), (result,), rank, plain = node.operands, node.results, len(op.windows), []
+    for axis, window in enumerate(op.windows):
+        weight, dilation = _phases(weight, 2 * axis, window)
+        own = Window(weight.shape[2 * axis], 1, dilation)
+        missing = -window.after + (window.span - 1) % window.stride + 1 - window.stride  # from an `output_padding`
+        further = x.graph.facts.larger(simplified(-(-missing // window.stride)), 0)
+        plain.append(own._replace(before=own.span - 1, after=own.span - 1 + further))
+    strides, width = [window.stride for window in op.windows], weight.shape[-1]
+    weight = weight.transpose(*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1)
+    weight = weight.reshape(math.prod(strides), *weight.shape[rank:])
+
+    def convolved(own: np.ndarray) -> Tensor:
+        return windows.convolve(x, x.graph.constant(own), None, plain, op.groups)
+
+    if op.groups > 1:
+        y = shaping.stack(list(map(convolved, weight)), -2)
+    else:
+        y = convolved(np.moveaxis(weight, 0, -2).reshape(*weight.shape[1:-1], -1))
+    y = shaping.reshape(y, [*y.shape[: rank + 1], *strides, width])
+    y = shaping.transpose(y, [0, *(1 + axis + half for axis in range(rank) for half in (0, rank)), -1])
+    y = shaping.reshape(y, [y.shape[0], *(y.shape[1 + 2 * n] * stride for n, stride in enumerate(strides)), width])
+    for axis, window in enumerate(op.windows, 1):
+        lead = x.graph.facts.larger(-window.before, 0)
+        y = shaping.window(shaping.pad_along(y, axis, lead, 0), axis, window.before + lead, result.shape[axis])
+    return y
+
+
+def _phases(weight: np.ndarray, axis: int, window: Window) -> tuple[np.ndarray, int]:
+    """The axis of taps becomes one of the taps of a phase and one of phases. Also gives their dilation."""
+    dilation = window.dilation if window.stride == 1 else 1
+    places = np.arange(window.taps) * window.dilation // dilation
+    spread = np.zeros((places[-1] // window.stride + 1, window.stride, *np.delete(weight.shape, axis)), weight.dtype)
+    spread[places // window.stride, places % window.stride] = np.moveaxis(weight, axis, 0)
+    return np.moveaxis(spread[::-1], (0, 1), (axis, axis + 1)), dilation
+
+
+def _as_layer(node: Node) -> Tensor | None:
+    if (weight := _weights(node)) is None or not isinstance(op := node.op, Convolve):
         return None
-    x, (*rows, outputs) = node.operands[0], node.results[0].shape
-    graph, weight = x.graph, _block_diagonal(weight, op.groups)
-    if op.transposed:
-        y = products.matmul(x, graph.constant(np.moveaxis(weight, -2, 0).reshape(weight.shape[-2], -1)))
-        y = shaping.reshape(y, [*x.shape[:-1], *weight.shape[:-2], outputs])
-        return graph.apply(OverlapAdd(op.windows), [y], [*rows, outputs])
-    windows = list(op.windows)
-    for axis, size in enumerate(x.shape[1:-1]):
-        weight, windows[axis] = _without_idle_taps(weight, axis, windows[axis], size, rows[axis + 1])
-    is_pointwise = all(window[:2] == (1, 1) and equals(window.before, 0) for window in windows)
-    if not (is_pointwise and all(map(equals, rows, x.shape))):
-        x = graph.apply(Patches(tuple(windows)), [x], [*rows, *weight.shape[:-1]])
-    return products.matmul(shaping.flatten(x, len(rows)), graph.constant(weight.reshape(-1, outputs)))
+    (x, befores), (result,) = _unpadded(node.operands[0]), node.results
+    geometry = Geometry(x.shape[0], [], [], [])
+    kept: list[Window] = []
+    for axis, window in enumerate(op.windows):
+        length, count = x.shape[axis + 1], result.shape[axis + 1]
+        window = window._replace(before=simplified(window.before + befores[axis]))
+        weight, window = _without_idle_taps(weight, axis, window, length, count)
+        is_plain = window.taps == 1 and equals(window.before, 0) and equals(length, count)
+        if is_plain and (is_one(length) or (window.stride == 1 and not kept)):
+            geometry = geometry._replace(images=product([geometry.images, length]))
+        else:
+            kept.append(Window(*window[:3]))
+            axes = zip(geometry[1:], (length, window.before, count), strict=True)
+            geometry = Geometry(geometry.images, *([*sizes, size] for sizes, size in axes))
+    matrix = weight.reshape(-1, weight.shape[-1]).T
+    if not kept and matrix.shape == (op.groups, 1) and op.groups > 1:
+        return x * matrix[:, 0]
+    layer = Convolution(Linear(matrix), tuple(kept), op.groups)
+    return x.graph.emit(layer, [x], [Port(result.shape)], geometry.sizes)[0]
 
 
-def _block_diagonal(weight: np.ndarray, groups: int) -> np.ndarray:
-    """[*taps, inputs of a group, outputs] as [*taps, inputs, outputs]."""
-    owner = np.arange(weight.shape[-1]) // (weight.shape[-1] // groups)
-    return np.concatenate([np.where(owner == group, weight, weight.dtype.type(0)) for group in range(groups)], axis=-2)
+def _unpadded(x: Tensor) -> tuple[Tensor, list[Dim]]:
+    """Without the zeros that were put around its space, and how many came before it along each axis."""
+    moved = x.node if x.node and isinstance(x.node.op, Transpose) else None
+    order = moved.op.order if moved and isinstance(moved.op, Transpose) else range(x.ndim)
+    node = (moved.operands[0] if moved else x).node
+    if node and isinstance(op := node.op, Pad) and op.mode == "constant" and shaping.is_zero(node.operands[1]):
+        batch, *space, channels = (op.amounts[axis] for axis in order)
+        if equals(sum((*batch, *channels)), 0):
+            return shaping.transpose(node.operands[0], order), [before for before, _ in space]
+    return x, [0] * (x.ndim - 2)
 
 
 def _without_idle_taps(
@@ -56,5 +115,5 @@ def _without_idle_taps(
     last = min(window.taps - 1, (size - 1 + window.before) // window.dilation)
     if first > last:
         return weight, window
-    before, after = window.before - first * window.dilation, window.after - (window.taps - 1 - last) * window.dilation
-    return weight.take(range(first, last + 1), axis), window._replace(taps=last + 1 - first, before=before, after=after)
+    shorter = window._replace(taps=last + 1 - first, before=window.before - first * window.dilation)
+    return weight.take(range(first, last + 1), axis), shorter

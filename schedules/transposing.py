@@ -1,0 +1,83 @@
+"""Schedules a formula that reads some tensors across their rows. Squares of those are turned round in registers."""
+
+from collections.abc import Callable
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Expr, TensorLoad
+
+from tvm_rnn.ops.base import wide
+from tvm_rnn.ops.elementwise import dtype_of
+from tvm_rnn.schedules.lowering import nodes_in, substitute
+from tvm_rnn.schedules.nests import (
+    Extents,
+    if_at_least,
+    in_blocks,
+    is_contiguous,
+    is_tested,
+    loop,
+    mentions,
+    nested,
+    vector,
+)
+from tvm_rnn.schedules.settings import Machine
+
+
+def in_squares(
+    loops: Extents, store: tirx.BufferStore, machine: Machine, otherwise: Callable[[], tirx.Stmt]
+) -> tirx.Stmt | None:
+    """None if there is no such tensor. `otherwise` is for free extents that turn out too short."""
+    *outer, across = loops
+    strided = [load for load in nodes_in(store.value, TensorLoad) if not is_contiguous(across, load)]
+    for down in reversed(outer):
+        loads = [load for load in strided if mentions(load, down) and is_contiguous(down, load)]
+        fixed = [extent for at in (down, across) if isinstance(extent := loops[at], int)]
+        if loads and min(fixed, default=4) >= 4 and not any(is_tested(at, store) for at in loops):
+            break
+    else:
+        return None
+    side = min([max(machine.lanes, 8), *(1 << extent.bit_length() - 1 for extent in fixed)])
+    side = side if len(fixed) == 2 else min(side, 8)
+
+    def square(starts: dict[tirx.Var, Expr]) -> tirx.Stmt:
+        statements: list[tirx.Stmt] = []
+        keys = dict.fromkeys(map(tvm_ffi.StructuralKey, loads))
+        turned = {key: _turned(key.key, starts, down, across, side, statements) for key in keys}
+
+        def element(row: Expr, lane: Expr) -> tirx.Stmt:
+            def staged(load: TensorLoad) -> Expr:
+                buffer = turned.get(tvm_ffi.StructuralKey(load))
+                return load if buffer is None else tirx.BufferLoad(buffer, [row * side + lane])
+
+            own = tvm_ffi.structural_map(store, (TensorLoad, staged))
+            return substitute(own, {down: starts[down] + row, across: starts[across] + lane})
+
+        return tirx.SeqStmt([*statements, loop(side, lambda row: vector(side, lambda lane: element(row, lane)))])
+
+    # With the shorter axis inside, each cache line is finished with before many others have passed.
+    inner, longer = sorted((down, across), key=lambda at: loops[at] if isinstance(loops[at], int) else 1 << 62)
+    squares = in_blocks(loops[longer], side, lambda a: in_blocks(loops[inner], side, lambda b: square({longer: a, inner: b})))
+    others = {at: loops[at] for at in outer if not at.same_as(down)}
+    return if_at_least([loops[down], loops[across]], side, nested(others, squares), otherwise)
+
+
+def _turned(
+    load: TensorLoad, starts: dict[tirx.Var, Expr], down: tirx.Var, across: tirx.Var, side: int, statements: list[tirx.Stmt]
+) -> tirx.Var:
+    """A buffer with a square of what `load` reads. Interleaving the two halves of its rows, over and over, turns it."""
+
+    def run(start: Expr) -> Expr:
+        return tirx.Ramp(start, wide(1), side)
+
+    def kept(rows: list[Expr]) -> tirx.Var:
+        statements.append(tirx.AllocBuffer(buffer := tirx.decl_buffer((side * side,), dtype_of(load), "square", layout=None)))
+        statements.extend(tirx.BufferStore(buffer, row, [run(wide(number * side))]) for number, row in enumerate(rows))
+        return buffer
+
+    firsts = (substitute(load.indices[0], starts | {across: starts[across] + number}) for number in range(side))
+    buffer, half = kept([tirx.BufferLoad(load.source, [run(first)]) for first in firsts]), side // 2
+    zips = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        rows = [tirx.BufferLoad(buffer, [run(wide(number * side))]) for number in range(side)]
+        buffer = kept([tirx.Shuffle([a, b], lanes) for a, b in zip(rows, rows[half:], strict=False) for lanes in zips])
+    return buffer

@@ -1,0 +1,67 @@
+"""Winograd's way of filtering along one axis: with 8 products in place of 18, for 6 results of 3 taps.
+
+Weights and inputs are read as polynomials, and multiplied at a few points: 0, pairs of opposite ones, and infinity.
+Along one axis its transforms cost no more than copying the patches, and its weights grow under threefold.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import polynomial
+from tvm.ir import Expr
+
+from tvm_rnn.ops.linear import Linear
+
+POINTS = 4, 6, 8  # more would lose too many bits
+_POSITIVE = 1.0, 2.0, 0.5
+
+
+def _weighted(terms: Iterable[tuple[float, Expr]]) -> Expr:
+    first, *others = sorted(((float(c), x) for c, x in terms if c), key=lambda term: term[0] != 1)
+    total = first[1] if first[0] == 1 else first[1] * first[0]
+    for factor, x in others:
+        total = total + x if factor == 1 else total - x if factor == -1 else total + x * factor
+    return total
+
+
+class Winograd(NamedTuple):
+    taps: int
+    points: int
+
+    @property
+    def results(self) -> int:
+        return self.points - self.taps + 1
+
+    @property
+    def _finite(self) -> list[float]:
+        return [0.0, *(sign * point for point in _POSITIVE[: self.points // 2 - 1] for sign in (1, -1))]
+
+    def _vanishing(self, point: float | None) -> np.ndarray:
+        """The polynomial that is zero at all the other finite points."""
+        return polynomial.polyfromroots([other for other in self._finite if other != point])
+
+    def weights(self, dense: Linear, channels: int) -> Linear:
+        """A matrix for each point, one after another. Every result takes the product at 1 once, so that has the bias."""
+        rows = [p ** np.arange(self.taps) / polynomial.polyval(p, self._vanishing(p)) for p in self._finite]
+        taps = dense.weight.reshape(len(dense.weight), -1, self.taps, channels)
+        weight = np.einsum("pt,oktc->pokc", np.array([*rows, np.eye(self.taps)[-1]]), taps)
+        bias = np.outer(np.arange(self.points) == 1, np.zeros(len(taps)) if dense.bias is None else dense.bias)
+        return Linear(weight.reshape(bias.size, -1).astype(np.float32), bias.ravel().astype(np.float32))
+
+    def spread(self, inputs: Sequence[Expr]) -> list[Expr]:
+        """What each point's matrix multiplies. Opposite points differ only in the sign of their odd half."""
+        values = [_weighted(zip(self._vanishing(0), inputs, strict=False))]
+        for point in self._finite[1::2]:
+            terms = list(zip(self._vanishing(point), inputs, strict=False))
+            even, odd = _weighted(terms[::2]), _weighted(terms[1::2])
+            values += [even + odd, even - odd]
+        return [*values, _weighted(zip(self._vanishing(None), inputs, strict=True))]
+
+    def collect(self, products: Sequence[Expr]) -> list[Expr]:
+        pairs = list(zip(self._finite[1::2], products[1::2], products[2::2], strict=False))
+        results = [
+            _weighted((point**power, a - b if power % 2 else a + b) for point, a, b in pairs)
+            for power in range(self.results)
+        ]
+        return [results[0] + products[0], *results[1:-1], results[-1] + products[-1]]

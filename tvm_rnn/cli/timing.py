@@ -1,0 +1,118 @@
+"""`bench`."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tvm_rnn
+from tvm_rnn import arguments, loading
+from tvm_rnn.cli.report import Report, table
+from tvm_rnn.cli.running import made_up_inputs, named, read_arrays
+from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.files import is_model, scratch_folder
+from tvm_rnn.runtime.call import Calls
+from tvm_rnn.runtime.inputs import checked_inputs
+from tvm_rnn.runtime.net import open_library
+
+
+def bench(library: str, input: str | None, shapes: Any, runs: int | None, budget: float | None, **options: Any) -> Report:
+    if runs is not None and not 0 < runs <= 10**7:
+        raise mismatch("--runs", "a number from 1 to 10,000,000", runs)
+    if input and shapes:
+        raise mismatch("--input and --shapes", "at most one of them", "both")
+    budget, shapes = None if budget is None else arguments.positive("--budget", budget), dict(shapes or {})
+    with _built(library, shapes, options["device"]) as path:
+        data, lines, _ = measured(path, read_arrays(input) if input else None, shapes, runs, **options)
+    if budget is None:
+        return Report(data, lines)
+    what = "an estimated call with cold caches" if "estimate" in data else "the worst call"
+    worst = (data["estimate"]["cold_us"] if "estimate" in data else data["worst_us"]) / 1000
+    verdict = f"{what} takes {worst:,.3f} ms, {worst / budget:.0%} of the budget of {budget:g} ms"
+    data["budget"] = {"ms": budget, "worst_ms": worst, "met": bool(worst <= budget)}
+    return Report(data, [*lines, verdict], verdict * bool(worst > budget))
+
+
+@contextmanager
+def _built(file: str, shapes: Mapping[str, Any], device: str) -> Iterator[Path]:
+    if not is_model(file):
+        yield Path(file)
+        return
+    with scratch_folder() as folder:
+        yield tvm_rnn.build(tvm_rnn.read(file), folder / "model.so", device=device, shapes=shapes)
+
+
+def measured(
+    library: Path,
+    given: dict[str, np.ndarray] | None,
+    shapes: Mapping[str, Any],
+    runs: int | None,
+    device: str,
+    cluster: str | None,
+    layers: bool = False,
+) -> Report:
+    loaded = open_library(library, lambda: loading.connect(device, cluster))
+    with closing(loaded.session):
+        manifest = loaded.manifest
+        if layers and not manifest["stages"]:
+            raise Error(f"{library} is from an older tvm_rnn, which kept no times by layer: build it again")
+        inputs = checked_inputs(manifest["inputs"], named(given, manifest) if given else made_up_inputs(manifest, shapes))
+        call = Calls(loaded).get(inputs)
+        call.feed(inputs)
+        call.run()  # so that a refused call is reported, not timed
+        call.feed(inputs)
+        estimating = device.partition(":")[0] == "emulator"
+        if not runs:  # the emulator's own time is kept only for programs that read it from the JSON
+            runs = 10 if estimating else int(np.clip(1 / max(min(call.time(1, 2)), 1e-9), 10, 10_000))
+        median, p99, worst = np.percentile(call.time(1, runs), [50, 99, 100]) * 1e6
+        shares = call.shares(runs) if layers and not estimating else {}
+        emulated = getattr(loaded.session, "emulated", False)
+        if emulated and not estimating:
+            warnings.warn("the device is emulated, so its times say nothing about real hardware", stacklevel=1)
+    data = {"device": device, "emulated": emulated, "runs": runs, "median_us": median, "p99_us": p99, "worst_us": worst}
+    lines = [f"median {median:,.1f} us, p99 {p99:,.1f} us, over {runs:,} runs on {device}"]
+    if estimating:
+        data["estimate"], lines, shares = _estimate(library, inputs, device, manifest["threads"], layers)
+        median = data["estimate"]["warm_us"]
+    if layers:
+        ranked = sorted(shares.items(), key=lambda item: -item[1])
+        data["layers"] = [{"name": n or "(the call)", "us": share * median, "share": share} for n, share in ranked if share]
+        rows = [(layer["name"], f"{layer['us']:,.1f}", f"{layer['share']:.1%}") for layer in data["layers"]]
+        lines = [*table([("layer", "estimated us" if estimating else "us", "share"), *rows]), *lines]
+    return Report(data, lines)
+
+
+def _estimate(
+    library: Path, inputs: Mapping[str, np.ndarray], device: str, threads: int, layers: bool
+) -> tuple[dict[str, Any], list[str], dict[str, float]]:
+    # These bring in TVM, which a board that only runs libraries may lack.
+    from tvm_rnn import estimator
+    from tvm_rnn.devices import parse_device
+    from tvm_rnn.devices.emulator import DEFAULT_CORE
+
+    core = parse_device(device).name or DEFAULT_CORE
+    with estimator.trace_library(library, inputs, core) as trace:
+        warm, cold = (estimator.price_call(trace, core, cold) for cold in (False, True))
+    data = {
+        "core": core,
+        "table": warm.table,
+        "borrowed": warm.borrowed,
+        "board": warm.board,
+        "megahertz": warm.megahertz,
+        "warm_us": warm.microseconds,
+        "cold_us": cold.microseconds,
+        "warm_cycles": warm.cycles,
+        "cold_cycles": cold.cycles,
+    }
+    lines = [
+        f"estimated, not measured, for one {warm.table} core at {warm.megahertz:,} MHz ({warm.board}):",
+        f"{warm.microseconds:,.1f} us a call with warm caches, {cold.microseconds:,.1f} us with cold caches",
+    ]
+    if warm.borrowed:
+        lines.append(f"{core} has no table of its own, and borrows that of {warm.table}")
+    if threads > 1:
+        lines.append(f"the library was built for {threads} threads, but this is its C interface, which uses one")
+    return data, lines, estimator.shares(library, inputs, core) if layers else {}

@@ -1,0 +1,138 @@
+"""Makes the scales, biases, cheap activations and residuals that follow a layer a part of it."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tvm_rnn.compiler.passes.rewriting import count_uses, rewrite
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.sizes import equals, product
+from tvm_rnn.model.tensor import Block, Node, Tensor
+from tvm_rnn.ops.convolution import Convolution
+from tvm_rnn.ops.elementwise import Cast, Map
+from tvm_rnn.ops.epilogue import FUNCTIONS, SUM, Epilogue, Term, size_of
+from tvm_rnn.ops.linear import Linear
+from tvm_rnn.ops.movement import Reshape
+
+_MOST_INSTRUCTIONS = 16  # each is written out for every register of a tile
+_SAFE_PEAKS = 2.0**-8, 2.0**8  # of weights that half precision holds well
+
+
+def absorb(graph: Graph) -> None:
+    uses, chains, claimed = count_uses(graph), dict[Node, _Chain](), set[Node]()
+    for block in graph.main.blocks():
+        for layer in (node for node in reversed(block.nodes) if isinstance(node.op, Convolution)):
+            if (chain := _longest_chain(layer, block, uses, claimed)).nodes:
+                chains[chain.nodes[-1]] = chain
+                claimed.update(chain.nodes)
+
+    def rule(node: Node) -> list[Tensor] | None:
+        if (chain := chains.get(node)) is None:
+            return None
+        extras = [owner.operands[place] for owner, place in chain.extras]  # as they have been rewritten meanwhile
+        epilogue = Epilogue(chain.terms[node.results[0]], tuple(_is_whole(x, node.results[0]) for x in extras))
+        with graph.labelled(*chain.layer.label):
+            op = replace(chain.op, epilogue=epilogue)
+            return graph.emit(op, [*chain.layer.operands, *extras], [node.results[0].port], chain.layer.sizes)
+
+    rewrite(graph, rule)
+
+
+def _is_whole(x: Tensor, result: Tensor) -> bool:
+    return equals(product(x.shape), product(result.shape))
+
+
+@dataclass
+class _Chain:
+    layer: Node
+    op: Convolution
+    terms: dict[Tensor, Term]
+    nodes: list[Node] = field(default_factory=list)
+    extras: list[tuple[Node, int]] = field(default_factory=list)  # the operands that are the epilogue's inputs
+
+    def extended(self, node: Node, is_only_use: bool) -> "_Chain | None":
+        chain = _Chain(self.layer, self.op, dict(self.terms), [*self.nodes, node], list(self.extras))
+        term = chain._term(node, is_only_use)
+        if term is None or size_of(term) > _MOST_INSTRUCTIONS:
+            return None
+        chain.terms[node.results[0]] = term
+        return chain
+
+    def _term(self, node: Node, is_only_use: bool) -> Term | None:
+        if not isinstance(node.op, Reshape | Map) or isinstance(node.op, Cast):
+            return None
+        if not _is_whole(node.results[0], self.layer.results[0]):
+            return None
+        if isinstance(node.op, Reshape):
+            return self.terms[node.operands[0]]
+        function, operands = node.op.function, [self._operand(node, place) for place in range(len(node.operands))]
+        if function in ("add", "multiply", "maximum", "minimum") and node.operands[0] not in self.terms:
+            operands.reverse()
+        if any(operand is None for operand in operands):
+            return None
+        if function == "divide" and isinstance(operands[1], np.ndarray) and operands[1].all():
+            function, operands[1] = "multiply", 1 / operands[1]
+        if is_only_use and self._folds(function, operands):
+            return SUM
+        terms = [self._named(operand, node) for operand in operands]
+        if function not in FUNCTIONS or None in terms:
+            return None
+        return None if function in ("maximum", "minimum") and not isinstance(terms[1], float) else (function, *terms)
+
+    def _operand(self, node: Node, place: int) -> Term | np.ndarray | int | None:
+        """A term, the values for each column, or else its place if it can be an input."""
+        x, result = node.operands[place], node.results[0]
+        if x in self.terms:
+            return self.terms[x]
+        is_per_column = x.ndim and all(equals(n, self.op.width) for n in (x.shape[-1], product(x.shape)))
+        if x.dtype != "float32" or not (is_per_column or _is_whole(x, result) or equals(product(x.shape), 1)):
+            return None
+        if x.array is not None and (is_per_column or x.array.size == 1):
+            return x.array.ravel() if np.isfinite(x.array).all() else None
+        return place if is_per_column or _is_whole(x, result) else None
+
+    def _named(self, operand: Term | np.ndarray | int | None, node: Node) -> Term | None:
+        if isinstance(operand, np.ndarray):
+            if operand.size == 1:
+                return float(operand[0])
+            places = (n for n, x in enumerate(node.operands) if x.array is not None and np.shares_memory(x.array, operand))
+            operand = next(places, None)
+        if not isinstance(operand, int):
+            return operand
+        self.extras.append((node, operand))
+        return f"extra{len(self.extras) - 1}"
+
+    def _folds(self, function: str, operands: list[Term | np.ndarray | int | None]) -> bool:
+        """Changes the weights and the bias instead, if that does the same."""
+        if not (isinstance(operands[0], str) and operands[0] == SUM and isinstance(vector := operands[-1], np.ndarray)):
+            return False
+        weight, bias = self.op.dense.weight, self.op.dense.bias
+        bias = np.zeros(len(weight), np.float32) if bias is None else bias
+        if function in ("add", "subtract"):
+            bias = bias + vector if function == "add" else bias - vector
+        elif function == "multiply":
+            with np.errstate(all="ignore"):
+                weight, bias = weight * vector[:, None], bias * vector
+            if not _SAFE_PEAKS[0] <= np.abs(weight).max() <= _SAFE_PEAKS[1]:
+                return False
+        else:
+            return False
+        self.op = replace(self.op, dense=Linear(weight, bias))
+        return True
+
+
+def _longest_chain(layer: Node, block: Block, uses: Counter[Tensor], claimed: set[Node]) -> _Chain:
+    """Among those whose last result is the only one that anything else uses."""
+    assert isinstance(layer.op, Convolution)
+    best = chain = _Chain(layer, layer.op, {layer.results[0]: SUM})
+    pending = uses[layer.results[0]]
+    for node in block.nodes[block.nodes.index(layer) + 1 :]:
+        if not (taken := sum(x in chain.terms for x in node.reads())):
+            continue
+        if node in claimed or (longer := chain.extended(node, pending == 1)) is None:
+            break
+        chain, pending = longer, pending - taken + uses[node.results[0]]
+        if pending == uses[node.results[0]] and node.results[0].dtype == "float32":
+            best = chain
+    return best

@@ -1,0 +1,115 @@
+"""Moves each transposition past the nodes that work in any order of axes, until it meets another or an edge.
+
+A convolution's result thus keeps its channels last on its way to the next one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tvm_rnn.compiler.passes.rewriting import rewrite
+from tvm_rnn.model import shaping
+from tvm_rnn.model.graph import Graph
+from tvm_rnn.model.sizes import LONG, equals, product, typical
+from tvm_rnn.model.tensor import Node, Tensor
+from tvm_rnn.ops.base import Op, Shape, is_one
+from tvm_rnn.ops.elementwise import Map
+from tvm_rnn.ops.movement import Concat, Gather, Pad, Reshape, Slice, Transpose
+from tvm_rnn.ops.reductions import Reduce
+from tvm_rnn.ops.windows import Pool
+
+Order = tuple[int, ...]  # for each axis of a tensor, the one that it is in memory
+
+
+def sink_transposes(graph: Graph) -> None:
+    rewrite(graph, _sunk)
+
+
+def _order(x: Tensor) -> Order | None:
+    is_here = x.node in x.graph.current.nodes
+    return x.node.op.order if x.node and isinstance(x.node.op, Transpose) and is_here else None
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [list(order).index(axis) for axis in range(len(order))]
+
+
+def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    """One that moves no element is a reshape."""
+    y = shaping.transpose(x, order)
+    is_view = y.node and isinstance(op := y.node.op, Transpose) and op.view(y.shape, y.node.operands[0].shape) == 0
+    return shaping.reshape(y.node.operands[0], y.shape) if y.node and is_view else y
+
+
+def _elements(x: Tensor) -> int:
+    return math.prod(typical(size, LONG) for size in x.shape)
+
+
+def _sunk(node: Node) -> Tensor | None:
+    op, operands = node.op, node.operands
+    if isinstance(op, Transpose):
+        return _transposed(operands[0], op.order)
+    if isinstance(op, Reshape):
+        return _reshaped(operands[0], node.results[0].shape)
+    laid_out = operands if isinstance(op, Map | Concat) else operands[:1]
+    order = _usual_order(laid_out, node.results[0].ndim) if len(node.results) == 1 else None
+    if order is None or (moved := _in_order(node, order)) is None:
+        return None
+    (result,), back = node.results, _inverse(order)
+    stored = [_transposed(shaping.reshape(x, [*[1] * (len(order) - x.ndim), *x.shape]), back) for x in laid_out]
+    shape = [result.shape[axis] for axis in back]
+    return _transposed(result.graph.apply(moved, [*stored, *operands[len(stored) :]], shape, result.dtype), order)
+
+
+def _usual_order(tensors: Sequence[Tensor], rank: int) -> Order | None:
+    """The one that at least half of the elements have. Constants take any for nothing."""
+    sizes = {x: _elements(x) for x in tensors if x.array is None}
+    orders = {x: order for x in sizes if x.ndim == rank and (order := _order(x))}
+    shares = {order: sum(sizes[x] for x in orders if orders[x] == order) for order in orders.values()}
+    best = max(shares, key=shares.__getitem__, default=None)
+    return best if best and 2 * shares[best] >= sum(sizes.values()) else None
+
+
+def _in_order(node: Node, order: Order) -> Op | None:
+    """The same work, on operands as they lie in memory."""
+    match op := node.op:
+        case Map():
+            return op
+        case Slice() | Concat():
+            return replace(op, axis=order[op.axis])
+        case Gather() if [ids.ndim for ids in node.operands[1:]] == [1]:
+            return replace(op, axis=order[op.axis])
+        case Reduce():
+            return replace(op, axes=tuple(sorted(order[axis] for axis in op.axes)))
+        case Pad():
+            return replace(op, amounts=tuple(op.amounts[axis] for axis in _inverse(order)))
+        case Pool():
+            return replace(op, windows=tuple(op.windows[axis] for axis in _inverse(order)))
+    return None
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """Axes may be split anywhere, but merged only if they are neighbours in memory too."""
+    x = x.node.operands[0] if x.node and isinstance(x.node.op, Reshape) else x
+    order = _order(x)
+    if x.node and order and (runs := _runs(x.shape, shape)):
+        stored = sorted(order[axis] for old, _ in runs for axis in old)
+        runs.sort(key=lambda run: order[run[0][0]])
+        if [order[axis] for old, _ in runs for axis in old] == stored:
+            axes = [axis for axis, size in enumerate(shape) if is_one(size)] + [axis for _, new in runs for axis in new]
+            return _transposed(_reshaped(x.node.operands[0], [shape[axis] for axis in axes]), _inverse(axes))
+    return shaping.reshape(x, shape)
+
+
+def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """The shortest runs of axes in each shape that hold the same elements. Axes of size 1 are in none."""
+    pending = [[axis for axis, size in enumerate(shape) if not is_one(size)] for shape in (old, new)]
+    runs: list[tuple[list[int], list[int]]] = []
+    while all(pending):
+        runs.append(run := ([pending[0].pop(0)], [pending[1].pop(0)]))
+        while not equals(*(sizes := [product(s[axis] for axis in axes) for s, axes in zip((old, new), run, strict=True)])):
+            side = typical(sizes[0], LONG) > typical(sizes[1], LONG)
+            if not pending[side]:
+                return None
+            run[side].append(pending[side].pop(0))
+    return None if any(pending) else runs
