@@ -41,6 +41,6 @@ def write(figures: dict[str, Figures], priced_by: dict[str, str]) -> None:
 
 
 def fingerprints() -> dict[str, str]:
-    sources = sorted(Path(estimator.__file__).parent.glob("*.[ch]"))
+    sources = sorted(path for path in Path(estimator.__file__).parent.glob("*.[ch]") if path.name != "runner.c")
     texts = {"tables": repr((TABLES, TRACED)), "simulator": "".join(path.read_text() for path in sources)}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:12] for name, text in texts.items()}
