@@ -18,6 +18,6 @@ class Cycles(NamedTuple):
 def peer_files(case: Case, folder: Path) -> dict[str, Path]:
     """The file of each variant that can run a case. tract has no wheel for aarch64 Linux."""
     if isinstance(case, WholeModel):
-        return {"ONNX Runtime": case.path}
+        return dict.fromkeys(["ncnn fp32", "ncnn default"] if case.is_ncnn else ["ONNX Runtime"], case.path)
     paths = {name: variant.write(case, folder) for name, variant in VARIANTS.items() if name != "tract"}
     return {name: path for name, path in paths.items() if path}

@@ -12,10 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import tvm_rnn
-from benchmarks import arm_limits, cycle_tables, peer_store, peer_tracing
+from benchmarks import arm_limits, cycle_tables, peer_store, peer_tracing, public
 from benchmarks.cases import Case, Cycles, WholeModel
 from benchmarks.peer_tracing import Figures
-from benchmarks.public import TRACED_MODELS
 from benchmarks.suite import TRACED, other_sizes
 from benchmarks.variants import RIVALS
 from tvm_rnn import estimator
@@ -28,7 +27,8 @@ _ADDR_NO_RANDOMIZE = 0x40000
 def ours(case: Case, core: str, precision: str) -> Cycles:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        library = tvm_rnn.build(tvm_rnn.read(case.write_onnx(folder)), folder / "net.so", core, precision=precision)
+        model, shapes = tvm_rnn.read(case.write_onnx(folder)), case.shapes if isinstance(case, WholeModel) else None
+        library = tvm_rnn.build(model, folder / "net.so", core, precision=precision, shapes=shapes)
         with estimator.trace_library(library, case.feeds(), core) as trace:
             estimates = [estimator.price_call(trace, core, cold) for cold in (False, True)]
     cycles, label = Cycles(*(estimate.cycles for estimate in estimates)), f"our {precision} {case.name}"
@@ -52,12 +52,11 @@ def theirs(
 
 def compare(cases: Sequence[Case], options: argparse.Namespace, pool: Executor) -> cycle_tables.Results:
     peers = theirs(cases, peer_store.read(options.stale), options, pool)
-    # Whole models are slow to build, and ONNX Runtime runs them in float32.
     tasks = {
         (case.name, core, precision): pool.submit(ours, case, core, precision)
         for case in cases
         for core in options.cores
-        for precision in (["fp32"] if isinstance(case, WholeModel) else options.precisions)
+        for precision in options.precisions
     }
     found = {key: task.result() for key, task in tasks.items()}
     return cycle_tables.Results(options.cores, options.precisions, found, peers)
@@ -70,19 +69,21 @@ def chosen_cases(options: argparse.Namespace) -> dict[str, Sequence[Case]]:
         [row for row, keep in zip(suite, kept, strict=True) if keep]
         for suite in (TRACED, other_sizes(options.seed, TRACED))
     )
-    models = TRACED_MODELS if os.environ.get("TVM_RNN_MODELS") and not options.rows else []
+    models = [] if options.rows else public.chosen(options, public.TRACED_MODELS)
     parts = {"suite": rows, "cold": [row for row in rows if row.steps == 1], "other": others, "models": models}
     return {name: cases for name, cases in parts.items() if cases and name in options.parts}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    public.add_arguments(parser)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="models need TVM_RNN_MODELS")
     parser.add_argument("--rows", nargs="+", choices=[row.name for row in TRACED])
     parser.add_argument("--cores", nargs="+", choices=list(TABLES), default=list(TABLES))
     parser.add_argument("--precisions", nargs="+", choices=list(RIVALS), default=list(RIVALS))
     parser.add_argument("--seed", type=int, default=0, help="of the other sizes")
     parser.add_argument("--peers", action="store_true", help=f"only trace the peers, replacing {peer_store.PATH.name}")
+    parser.add_argument("--keep", action="store_true", help="with --peers, trace only those that it lacks")
     parser.add_argument("--stale", action="store_true", help="accept peers' figures that were priced by other tables")
     qemu = shutil.which("qemu-execve-aarch64") or "qemu-aarch64"
     parser.add_argument("--qemu", default=qemu, help="QEMU 10 or later, for tracing the peers")
@@ -104,7 +105,7 @@ def report(results: cycle_tables.Results, parts: dict[str, Sequence[Case]], opti
         cycle_tables.print_times(cold, parts["cold"], "Cold frame")
     if "models" in parts:
         print("\n## Whole models")
-        cycle_tables.print_times(replace(results, precisions=["fp32"]), parts["models"], "Model")
+        cycle_tables.print_times(results, parts["models"], "Model")
 
 
 def main() -> None:
@@ -121,7 +122,7 @@ def main() -> None:
     try:
         if options.peers:
             fingerprints = peer_store.fingerprints()
-            peer_store.write(theirs(cases, {}, options, pool), fingerprints)
+            peer_store.write(theirs(cases, peer_store.read() if options.keep else {}, options, pool), fingerprints)
         else:
             report(compare(cases, options, pool), parts, options)
     finally:

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import tvm_rnn
-from benchmarks import peers, runners
-from benchmarks.public import MODELS, WholeModel
+from benchmarks import peers, public, runners
+from benchmarks.public import WholeModel
 from benchmarks.timing import fastest_modes, print_table, summary
 
 OWN_RUNTIMES = {
@@ -46,12 +46,8 @@ def measure(models: Sequence[WholeModel], folder: Path, leads: list[float]) -> I
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="parts of public models' names, or files of your own")
-    parser.add_argument("--shapes", nargs="+", default=[], metavar="NAME=SIZE,...", help="for your own files")
-    options, leads = parser.parse_args(), list[float]()
-    shapes = {name: tuple(map(int, sizes.split(","))) for name, sizes in (pair.split("=") for pair in options.shapes)}
-    models = [model for model in MODELS if any(part in model.name for part in options.models or [""])]
-    models += [WholeModel(str(Path(file).resolve()), shapes) for file in options.models if Path(file).is_file()]
+    public.add_arguments(parser)
+    models, leads = public.chosen(parser.parse_args(), public.MODELS), list[float]()
     heading = "Model", "Runtime", "Its time (us)", "Ours", "Lead", "With free sizes", "Build (s)"
     with tempfile.TemporaryDirectory() as folder:
         print_table(heading, measure(models, Path(folder), leads))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import arm_limits, arm_python
+from benchmarks import arm_limits, arm_python, peers
 from benchmarks.cases import Case, Cycles, peer_files
 from benchmarks.variants import VARIANTS, reference
 from tvm_rnn import estimator
@@ -49,9 +49,11 @@ def estimate(cases: Sequence[Case], core: str, qemu: str) -> Figures:
 def _jobs(case: Case, folder: Path) -> list[_Job]:
     folder.mkdir()
     np.savez(folder / "feeds.npz", **(feeds := case.feeds()))
-    expected, jobs = reference(case.write_onnx(folder), feeds), []
+    source, jobs = case.write_onnx(folder), []
+    is_ncnn = source.suffix == ".param"
+    expected = peers.ncnn_file(source, feeds)["plain"].outputs() if is_ncnn else reference(source, feeds)
     for name, path in peer_files(case, folder).items():
-        request = {"runtime": VARIANTS[name].runtime, "options": VARIANTS[name].options}
+        request = {"runtime": "ncnn_file" if is_ncnn else VARIANTS[name].runtime, "options": VARIANTS[name].options}
         jobs.append(_Job(case, name, expected, request | {"model": str(path), "feeds": str(folder / "feeds.npz")}))
     return jobs
 

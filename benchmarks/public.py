@@ -1,7 +1,8 @@
 """The public models of docs/models.md, each with the sizes at which it is usually run."""
 
+import argparse
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,10 @@ class WholeModel:
     def path(self) -> Path:
         return Path(os.environ.get("TVM_RNN_MODELS", ""), self.name).resolve()
 
+    @property
+    def is_ncnn(self) -> bool:
+        return self.path.suffix == ".param"
+
     def feeds(self) -> Feeds:
         rng, shapes = np.random.default_rng(0), {**tvm_rnn.read(self.path).input_shapes(), **self.shapes}
         arrays = {name: rng.random(shape, "f4") for name, shape in shapes.items()}
@@ -30,6 +35,18 @@ class WholeModel:
 
     def write_onnx(self, folder: Path) -> Path:
         return self.path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="*", help="parts of public models' names, or files of your own")
+    parser.add_argument("--shapes", nargs="+", default=[], metavar="NAME=SIZE,...", help="for your own files")
+
+
+def chosen(options: argparse.Namespace, public: Sequence[WholeModel]) -> list[WholeModel]:
+    shapes = {name: tuple(map(int, sizes.split(","))) for name, sizes in (pair.split("=") for pair in options.shapes)}
+    listed = [model for model in public if any(part in model.name for part in options.models or [""])]
+    own = [WholeModel(str(Path(file).resolve()), shapes) for file in options.models if Path(file).is_file()]
+    return listed * ("TVM_RNN_MODELS" in os.environ) + own
 
 
 def deep_filter_net(frames: int) -> list[WholeModel]:

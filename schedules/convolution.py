@@ -153,6 +153,8 @@ class _Chunks:
                 own = [extra + first * op.width * rows for extra, rows in zip(extras, op.epilogue.per_row, strict=True)]
                 target = Destination(y + first * op.width, op.width, op.epilogue, own)
             weights = self.weights + (group * self.points + point) * product.set_bytes
-            product.emit(routine, weights, source.at(0, point), source.stride, target, count, self.threads, converted.start)
+            product.emit(
+                routine, weights, source.at(0, point), source.stride, target, count, self.threads, converted.start
+            )
         if self.scatters:
             patches.scatter(products, y, extras, first, count)

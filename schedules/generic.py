@@ -27,7 +27,7 @@ from tvm_rnn.schedules.nests import (
     nested,
     vector,
 )
-from tvm_rnn.schedules.routine import ceil_div, round_up, stored_type
+from tvm_rnn.schedules.routine import ceil_div, stored_type
 from tvm_rnn.schedules.settings import Choices, Machine
 from tvm_rnn.schedules.transposing import in_squares
 
@@ -103,7 +103,7 @@ class Nest:
             most = self._most("vectors", 2, loops[last])
             return nested(others, self._in_vectors(loops[last], most, partial(_lanes, store, last)))
 
-        return in_squares(loops, store, self.machine, in_rows) or in_rows()
+        return in_squares(loops, store, self.machine, self.choices, in_rows) or in_rows()
 
     def _most(self, name: str, default: int, extent: Dim) -> int:
         is_long = not isinstance(extent, int) or extent > self.machine.lanes
@@ -142,9 +142,10 @@ class Nest:
         """Takes up to `most` registers at a time."""
         lanes = self.machine.lanes
         if isinstance(extent, int):
-            if extent <= most * lanes:
+            if extent <= lanes:
                 return body(wide(0), extent) if extent else tirx.Evaluate(0)
-            lanes = round_up(ceil_div(extent, ceil_div(extent, most * lanes)), lanes)
+            sizes = range(min(most, extent // lanes) * lanes, 0, -lanes)
+            lanes = min(sizes, key=lambda size: ceil_div(extent, size) * (size + lanes))
         whole = in_blocks(extent, lanes, lambda start: body(start, lanes))
         return if_at_least([extent], lanes, whole, lambda: loop(extent, lambda start: body(start, 1)))
 

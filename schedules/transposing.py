@@ -20,11 +20,11 @@ from tvm_rnn.schedules.nests import (
     nested,
     vector,
 )
-from tvm_rnn.schedules.settings import Machine
+from tvm_rnn.schedules.settings import Choices, Machine
 
 
 def in_squares(
-    loops: Extents, store: tirx.BufferStore, machine: Machine, otherwise: Callable[[], tirx.Stmt]
+    loops: Extents, store: tirx.BufferStore, machine: Machine, choices: Choices, otherwise: Callable[[], tirx.Stmt]
 ) -> tirx.Stmt | None:
     """None if there is no such tensor. `otherwise` is for free extents that turn out too short."""
     *outer, across = loops
@@ -36,8 +36,10 @@ def in_squares(
             break
     else:
         return None
-    side = min([max(machine.lanes, 8), *(1 << extent.bit_length() - 1 for extent in fixed)])
-    side = side if len(fixed) == 2 else min(side, 8)
+    # An in-order core waits for each line that its prefetcher did not foresee, so it takes few rows of the longer axis.
+    is_deep = not isinstance(loops[down], int) or (len(fixed) == 2 and loops[down] > loops[across])
+    usual = (4 if is_deep else 16) if machine.in_order else max(machine.lanes, 8) if len(fixed) == 2 else 8
+    side = min([choices.pick("square", usual, (4, 8, 16)), *(1 << extent.bit_length() - 1 for extent in fixed)])
 
     def square(starts: dict[tirx.Var, Expr]) -> tirx.Stmt:
         statements: list[tirx.Stmt] = []
@@ -54,15 +56,19 @@ def in_squares(
 
         return tirx.SeqStmt([*statements, loop(side, lambda row: vector(side, lambda lane: element(row, lane)))])
 
-    # With the shorter axis inside, each cache line is finished with before many others have passed.
-    inner, longer = sorted((down, across), key=lambda at: loops[at] if isinstance(loops[at], int) else 1 << 62)
-    squares = in_blocks(loops[longer], side, lambda a: in_blocks(loops[inner], side, lambda b: square({longer: a, inner: b})))
+    slow, fast = (across, down) if choices.pick("in_order", "reads", ("reads", "writes")) == "reads" else (down, across)
+    squares = in_blocks(loops[slow], side, lambda a: in_blocks(loops[fast], side, lambda b: square({slow: a, fast: b})))
     others = {at: loops[at] for at in outer if not at.same_as(down)}
     return if_at_least([loops[down], loops[across]], side, nested(others, squares), otherwise)
 
 
 def _turned(
-    load: TensorLoad, starts: dict[tirx.Var, Expr], down: tirx.Var, across: tirx.Var, side: int, statements: list[tirx.Stmt]
+    load: TensorLoad,
+    starts: dict[tirx.Var, Expr],
+    down: tirx.Var,
+    across: tirx.Var,
+    side: int,
+    statements: list[tirx.Stmt],
 ) -> tirx.Var:
     """A buffer with a square of what `load` reads. Interleaving the two halves of its rows, over and over, turns it."""
 
@@ -70,7 +76,9 @@ def _turned(
         return tirx.Ramp(start, wide(1), side)
 
     def kept(rows: list[Expr]) -> tirx.Var:
-        statements.append(tirx.AllocBuffer(buffer := tirx.decl_buffer((side * side,), dtype_of(load), "square", layout=None)))
+        statements.append(
+            tirx.AllocBuffer(buffer := tirx.decl_buffer((side * side,), dtype_of(load), "square", layout=None))
+        )
         statements.extend(tirx.BufferStore(buffer, row, [run(wide(number * side))]) for number, row in enumerate(rows))
         return buffer
 

@@ -10,10 +10,31 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import tvm_rnn
+from tvm_rnn.compiler import pipeline, records
+from tvm_rnn.compiler.linking.link import link
+from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import inputs as checks
 from tvm_rnn.runtime import library
+from tvm_rnn.target import targets
 
 TARGETS = {"local": "host", "emulator": "cortex-a55", "emulator:cortex-a53": "aarch64"}
+
+
+class Choosing:
+    """Builds a model of one layer with any of that layer's choices."""
+
+    def __init__(self, model, device, **options):
+        self._options = Options(targets.resolve(TARGETS[device]), **options)
+        self._program = pipeline.program_of(model, self._options)
+        default = pipeline.schedule(self._program, self._options, []).scheduled
+        self.space, self._workload = default.spaces[0], default.layers[0]["workload"]
+
+    def compile(self, choices, path):
+        record = records.Record(self._workload, choices, "measured", 1, 1, final=True)
+        path.write_bytes(
+            link(path.name, *pipeline.schedule(self._program, self._options, [[record]]), self._options)[0]
+        )
+        return path
 
 
 @pytest.fixture(params=["local", "emulator"])

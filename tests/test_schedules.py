@@ -5,13 +5,12 @@ import math
 import os
 import random
 import re
-from dataclasses import replace
 
 import boards
 import numpy as np
 import onnx_models
 import pytest
-from conftest import TARGETS
+from conftest import Choosing
 from reference import Layer, assert_close
 
 import tvm_rnn
@@ -23,7 +22,6 @@ from tvm_rnn.runtime import library
 from tvm_rnn.schedules.precision import rounded
 from tvm_rnn.schedules.settings import Machine
 from tvm_rnn.target import targets
-from tvm_rnn.tuning.tasks import tasks_of
 
 EVERY_TILE = bool(os.environ.get("TVM_RNN_EVERY_TILE"))
 # Every matrix is large enough to be narrowed and prefetched, and no width is a whole number of vectors.
@@ -65,9 +63,8 @@ def test_every_option_gives_the_same_results(kernel, device, tmp_path):
     every_tile = device == "local" or EVERY_TILE
     feeds = [layer.random_inputs(*size)["x"] for size in ([(1, 1)] if shapes else [(1, 1), (37, 5), (3, 31)])]
     for precision, tolerance in ("int8", 0.05), ("fp16", 5e-3), ("fp32", 1e-5):
-        (task,) = tasks_of(layer.model, Options(targets.resolve(TARGETS[device]), precision, shapes=shapes))
-        task._site = replace(task._site, inputs={})  # as in a model file: with no lengths, a step is exactly one row
-        task.prepare()
+        values = {"lengths": 1} if shapes else {}
+        task = Choosing(layer.model, device, precision=precision, shapes=shapes, values=values)
         assert ("single_input.streams" if shapes else "chunk") in task.space
         builds = cover(task.space, set() if EVERY_TILE else tried, rng, every_tile, least=2)
         default = None
@@ -75,7 +72,7 @@ def test_every_option_gives_the_same_results(kernel, device, tmp_path):
             path = task.compile(choices, tmp_path / "candidate.so")
             assert library.read(path).manifest["layers"][0]["choices"] == choices
             with tvm_rnn.load(path, device) as net:
-                found = [net.run({"x": x})["h"][:, :, 0] for x in feeds]
+                found = [net.run({"x": x})["y"] for x in feeds]
             default = default or found
             for x, y, usual in zip(feeds, found, default, strict=True):
                 np.testing.assert_allclose(y, layer(x)["y"], atol=tolerance, err_msg=f"{precision} {choices}")
@@ -84,9 +81,8 @@ def test_every_option_gives_the_same_results(kernel, device, tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_every_option_of_an_embedding(precision, device, tmp_path):
-    table, ids = np.random.default_rng(0).uniform(-1, 1, (5, 75)).astype(np.float32), [4, 0, 2]
-    (task,) = tasks_of(layers.Embedding(table), Options(targets.resolve(TARGETS[device]), precision))
-    task.prepare()
+    table, ids = np.random.default_rng(0).uniform(-1, 1, (5, 75)).astype(np.float32), np.array([[4, 0, 2]])
+    task = Choosing(layers.Embedding(table), device, precision=precision)
     for choices in cover(task.space, set(), random.Random(0), every_tile=True, least=1):
         with tvm_rnn.load(task.compile(choices, tmp_path / "candidate.so"), device) as net:
             np.testing.assert_array_equal(net.run({"x": ids})["y"], rounded(table, precision)[ids])

@@ -19,7 +19,9 @@ from tvm_rnn.runtime.inputs import checked_inputs
 from tvm_rnn.runtime.net import open_library
 
 
-def bench(library: str, input: str | None, shapes: Any, runs: int | None, budget: float | None, **options: Any) -> Report:
+def bench(
+    library: str, input: str | None, shapes: Any, runs: int | None, budget: float | None, **options: Any
+) -> Report:
     if runs is not None and not 0 < runs <= 10**7:
         raise mismatch("--runs", "a number from 1 to 10,000,000", runs)
     if input and shapes:
@@ -59,7 +61,9 @@ def measured(
         manifest = loaded.manifest
         if layers and not manifest["stages"]:
             raise Error(f"{library} is from an older tvm_rnn, which kept no times by layer: build it again")
-        inputs = checked_inputs(manifest["inputs"], named(given, manifest) if given else made_up_inputs(manifest, shapes))
+        inputs = checked_inputs(
+            manifest["inputs"], named(given, manifest) if given else made_up_inputs(manifest, shapes)
+        )
         call = Calls(loaded).get(inputs)
         call.feed(inputs)
         call.run()  # so that a refused call is reported, not timed
@@ -79,7 +83,9 @@ def measured(
         median = data["estimate"]["warm_us"]
     if layers:
         ranked = sorted(shares.items(), key=lambda item: -item[1])
-        data["layers"] = [{"name": n or "(the call)", "us": share * median, "share": share} for n, share in ranked if share]
+        data["layers"] = [
+            {"name": n or "(the call)", "us": share * median, "share": share} for n, share in ranked if share
+        ]
         rows = [(layer["name"], f"{layer['us']:,.1f}", f"{layer['share']:.1%}") for layer in data["layers"]]
         lines = [*table([("layer", "estimated us" if estimating else "us", "share"), *rows]), *lines]
     return Report(data, lines)

@@ -1,6 +1,6 @@
 """Turns a graph into a program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -39,6 +39,31 @@ def _bytes(x: Tensor) -> Dim:
     return product([*x.shape, np.dtype(x.dtype).itemsize])
 
 
+def _is_one_run(part: Shape, whole: Shape) -> bool:
+    first = next((axis for axis, size in enumerate(part) if not is_one(size)), len(part))
+    return all(map(equals, part[first + 1 :], whole[first + 1 :]))
+
+
+def _homes(graph: Graph, inlined: set[Node]) -> Iterator[tuple[Tensor, tuple[Tensor, Dim]]]:
+    """The parts that are computed where they lie within a concatenation, each with that and its first element.
+
+    Not within an output, which a caller may leave out for nothing while it is only a copy.
+    """
+    given = set(graph.outputs.values())
+    for node in reversed(graph.main.nodes):
+        if given.intersection(node.results) and fusing.view_offset(node) is not None:
+            given.update(node.operands)
+    for block in graph.main.blocks():
+        for node in block.nodes:
+            if not isinstance(node.op, Paste) or (whole := node.results[0]) in given:
+                continue
+            if equals(sum(product(part.shape) for part in node.operands), product(whole.shape)):
+                for part, corner in zip(node.operands, node.op.corners, strict=True):
+                    is_own = part.node in block.nodes and part.node not in inlined and not part.node.blocks
+                    if is_own and _is_one_run(part.shape, whole.shape):
+                        yield part, (whole, flat_position(corner, whole.shape))
+
+
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.program = graph, Program(graph)
@@ -47,6 +72,7 @@ class _Lowering:
         self.states: dict[Resume, State] = {}
         self.finals: set[Buffer] = set()
         self.statements = self.program.statements
+        self.homes = dict(_homes(graph, self.inlined))
 
     def finish(self) -> Program:
         self.program.inputs = [self._allocate(spec.tensor).buffer for spec in self.graph.inputs]
@@ -92,7 +118,9 @@ class _Lowering:
     def _allocate(self, x: Tensor) -> View:
         if any(mentions(size, counter) for size in x.shape for counter in self.graph.facts.counters):
             raise UnsupportedError("with a shape that changes from one pass of a loop to the next")
-        self.views[x] = View(Buffer(_bytes(x)))
+        if x not in self.views:
+            home = self.homes.get(x)
+            self.views[x] = self._moved(self._allocate(home[0]), home[1], x) if home else View(Buffer(_bytes(x)))
         return self.views[x]
 
     def _view(self, x: Tensor) -> View:
@@ -125,9 +153,9 @@ class _Lowering:
     def _write(self, x: Tensor, target: View, whole: Shape, corner: Shape) -> None:
         """Puts `x` in a box of a larger tensor."""
         target = self._moved(target, flat_position(corner, whole), x)
-        first = next((axis for axis, size in enumerate(x.shape) if not is_one(size)), x.ndim)
-        is_one_run = all(map(equals, x.shape[first + 1 :], whole[first + 1 :]))
-        if is_one_run and x.node not in self.inlined and not formulas.is_literal(x):
+        if (own := self.views.get(x)) and own.buffer is target.buffer and equals(own.offset, target.offset):
+            return
+        if _is_one_run(x.shape, whole) and x.node not in self.inlined and not formulas.is_literal(x):
             self.statements.append(Copy([self._view(x)], [target], _bytes(x)))
         else:
             self._fuse(x, target, whole)

@@ -96,7 +96,9 @@ class _Chain:
         if isinstance(operand, np.ndarray):
             if operand.size == 1:
                 return float(operand[0])
-            places = (n for n, x in enumerate(node.operands) if x.array is not None and np.shares_memory(x.array, operand))
+            places = (
+                n for n, x in enumerate(node.operands) if x.array is not None and np.shares_memory(x.array, operand)
+            )
             operand = next(places, None)
         if not isinstance(operand, int):
             return operand

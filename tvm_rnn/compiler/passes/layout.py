@@ -107,7 +107,9 @@ def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
     runs: list[tuple[list[int], list[int]]] = []
     while all(pending):
         runs.append(run := ([pending[0].pop(0)], [pending[1].pop(0)]))
-        while not equals(*(sizes := [product(s[axis] for axis in axes) for s, axes in zip((old, new), run, strict=True)])):
+        while not equals(
+            *(sizes := [product(s[axis] for axis in axes) for s, axes in zip((old, new), run, strict=True)])
+        ):
             side = typical(sizes[0], LONG) > typical(sizes[1], LONG)
             if not pending[side]:
                 return None

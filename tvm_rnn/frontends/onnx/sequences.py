@@ -30,7 +30,9 @@ class TensorSequence:
 
     def whole(self) -> tuple[Tensor, ...]:
         if self.is_tail:
-            raise UnsupportedError("that reads back from a list which its loop fills, and not from a variable of its own")
+            raise UnsupportedError(
+                "that reads back from a list which its loop fills, and not from a variable of its own"
+            )
         return self.stacks
 
     def length(self) -> Dim:
