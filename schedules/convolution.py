@@ -111,8 +111,12 @@ class _Chunks:
         own = replace(settings, threads=1) if self.tasks > 1 else settings
         name = "points" if self.winograd else "single_input" if rows == 1 else "input"
         sets = self.sets * self.points
-        self.product = Product(name, dense, own, self.constants, rows, rows or chunk, sets=sets, total=total)
-        self.chunk = rows or round_up(chunk, self.product.tiling.rows)
+        self.product = Product(name, dense, own, self.constants, rows, rows or chunk, sets=sets)
+        tallest = self.product.tiling.rows
+        self.chunk = rows or round_up(chunk, tallest)
+        if not rows:  # only the last chunk has rows left over. If their number is free, it may be all that there are.
+            shorter = [total % tallest] if total else [4] * (tallest > 5) + self.product.heights[1:]
+            self.product.heights = [tallest, *filter(None, shorter)]
         self.work = dense.weight.size
 
     def kernel(self) -> Kernel:

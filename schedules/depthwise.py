@@ -116,14 +116,14 @@ def schedule(op: Convolution, signature: Signature, settings: Settings, function
             routine.call("depthwise", function, source, y + row, weights, *own, entries, listed[0])
 
     def segment_of(segment: Segment, entries: Pointer) -> None:
-        end = segment.start + segment.count
+        end = segment.start + segment.items
         low = smaller(larger(ceil_div(larger(before, 0), window.stride), segment.start), end)
         high = smaller(ceil_div(larger(geometry.lengths[-1] + before - window.span + 1, 0), window.stride), end)
         low, inside = routine.let(low), routine.let(high - low)
         inside = routine.let(select(inside >= inner.results, inside, 0))
         with routine.when(inside > 0):
             compute(inner, segment.line, low, inside, entries)
-        with routine.loop(segment.count - inside) as number:
+        with routine.loop(segment.items - inside) as number:
             column = segment.start + number
             compute(single, segment.line, routine.let(column + select(column >= low, inside, 0)), 1, entries)
 

@@ -43,7 +43,7 @@ class Patches(NamedTuple):
         step = self.winograd.results if self.winograd else window.stride
         with sliding.segments(first, count) as segment, routine.loop(sliding.outer_taps) as tap:
             start, length = sliding.source(segment.line, tap)
-            with routine.loop(segment.count) as number:
+            with routine.loop(segment.items) as number:
                 place = routine.let((segment.start + number) * step - before)
                 row = routine.let(segment.line * sliding.per_line + segment.start + number - first)
                 self._patch(rows, row, tap, x + start * pitch, zeros, place, length)
@@ -87,7 +87,7 @@ class Patches(NamedTuple):
             with routine.loop(count) as row, routine.vectors(self.width, 2 * self.lanes) as (start, lanes):
                 finish((rows.at(row) + start).vector(lanes), first + row, start)
             return
-        with sliding.segments(first, count) as segment, routine.loop(segment.count) as number:
+        with sliding.segments(first, count) as segment, routine.loop(segment.items) as number:
             row = routine.let(segment.line * sliding.per_line + segment.start + number - first)
             column, columns = routine.let((segment.start + number) * winograd.results), sliding.geometry.counts[-1]
             with routine.vectors(self.width, self.lanes) as (start, lanes):

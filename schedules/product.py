@@ -40,7 +40,7 @@ class Product:
     """y = x @ weight.T + bias, where the rows of both x and y are padded to this product's liking.
 
     With several gates, each gate's columns start on a whole vector. Several `sets` are as many matrices, `set_bytes`
-    apart, for the same code. `total` is the rows of all calls together, if every call but the last has whole tiles.
+    apart, for the same code.
     """
 
     def __init__(
@@ -53,7 +53,6 @@ class Product:
         usual_rows: int,
         gates: int = 1,
         sets: int = 1,
-        total: int | None = None,
     ) -> None:
         self.machine, self.rows = settings.machine, rows
         outputs, self.inputs = len(dense.weight) // sets, dense.weight.shape[1]
@@ -65,8 +64,7 @@ class Product:
         family = choose_family(self.machine, settings.precision, dense.weight, rows or usual_rows)
         vectors = ceil_div(gates * self.gate_width // self.lanes, self.tasks)
         self.tiling = choose_tiling(name, settings, family, Shape(vectors, self.inputs, rows, usual_rows))
-        whole = [self.tiling.rows, total % self.tiling.rows] if total and not rows else self.tiling.heights(rows)
-        self._heights = [height for height in whole if height]
+        self.heights = self.tiling.heights(rows)
         self.panels = ceil_div(vectors, self.tiling.vectors)  # in one task
         block = block_size(self.inputs) // family.values_per_step if family.convert else self.tiling.unroll
         steps = ceil_div(self.inputs, family.values_per_step)
@@ -146,7 +144,7 @@ class Product:
                 routine.call("tile", function, *(operands[parameter.name] for parameter in function.params))
 
         done: Index = 0
-        for height in self._heights:
+        for height in self.heights:
             count, span = routine.let((rows - done) // height), self.tiling.span(height, self.panels)
             whole, left = divmod(self.panels, span)
             with routine.when(count > 0), routine.loop(whole + (left > 0)) as number:

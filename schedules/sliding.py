@@ -18,7 +18,7 @@ class Segment(NamedTuple):
 
     line: Index
     start: Index
-    count: Index
+    items: Index
 
 
 def is_within(position: Index, length: Index, extent: int = 1) -> Expr:

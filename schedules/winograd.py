@@ -42,7 +42,7 @@ class Winograd(NamedTuple):
         return polynomial.polyfromroots([other for other in self._finite if other != point])
 
     def weights(self, dense: Linear, channels: int) -> Linear:
-        """A matrix for each point, one after another. Every result takes the product at 1 once, so that has the bias."""
+        """A matrix for each point, in turn. Every result takes the product at 1 once, so that has the bias."""
         rows = [p ** np.arange(self.taps) / polynomial.polyval(p, self._vanishing(p)) for p in self._finite]
         taps = dense.weight.reshape(len(dense.weight), -1, self.taps, channels)
         weight = np.einsum("pt,oktc->pokc", np.array([*rows, np.eye(self.taps)[-1]]), taps)

@@ -46,8 +46,8 @@ class Entry:
             "int place(const int64_t *dim, int64_t *offset)": self._place(),
             "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
             "int64_t stand_in(const int64_t *dim, int output)": self._stand_in(),
-            "INLINED int execute(const int64_t *dim, void **input, void *const *output, void *const *state, int resume, "
-            "char *workspace, const int64_t *offset, int64_t threads, int64_t turn, "
+            "INLINED int execute(const int64_t *dim, void **input, void *const *output, void *const *state, "
+            "int resume, char *workspace, const int64_t *offset, int64_t threads, int64_t turn, "
             "int64_t *fault, Probe *probe)": self._execute(),
         }
         lines = [f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};"]

@@ -37,9 +37,9 @@ def _in_phases(node: Node) -> Tensor | None:
     for axis, window in enumerate(op.windows):
         weight, dilation = _phases(weight, 2 * axis, window)
         own = Window(weight.shape[2 * axis], 1, dilation)
-        missing = -window.after + (window.span - 1) % window.stride + 1 - window.stride  # from an `output_padding`
-        further = x.graph.facts.larger(simplified(-(-missing // window.stride)), 0)
-        plain.append(own._replace(before=own.span - 1, after=own.span - 1 + further))
+        skipped = simplified(window.before // window.stride)
+        count = (window.before % window.stride + result.shape[axis + 1] + window.stride - 1) // window.stride
+        plain.append(own._replace(before=own.span - 1 - skipped, after=simplified(count + skipped - x.shape[axis + 1])))
     strides, width = [window.stride for window in op.windows], weight.shape[-1]
     weight = weight.transpose(*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1)
     weight = weight.reshape(math.prod(strides), *weight.shape[rank:])
@@ -55,8 +55,7 @@ def _in_phases(node: Node) -> Tensor | None:
     y = shaping.transpose(y, [0, *(1 + axis + half for axis in range(rank) for half in (0, rank)), -1])
     y = shaping.reshape(y, [y.shape[0], *(y.shape[1 + 2 * n] * stride for n, stride in enumerate(strides)), width])
     for axis, window in enumerate(op.windows, 1):
-        lead = x.graph.facts.larger(-window.before, 0)
-        y = shaping.window(shaping.pad_along(y, axis, lead, 0), axis, window.before + lead, result.shape[axis])
+        y = shaping.window(y, axis, simplified(window.before % window.stride), result.shape[axis])
     return y
 
 
