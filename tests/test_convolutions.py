@@ -171,6 +171,12 @@ def test_an_epilogue_keeps_a_nan(tmp_path, compiled, device):
     assert np.isnan(compiled(model, device).run(inputs)["y"]).all(axis=1).tolist() == [[n == 3 for n in range(9)]]
 
 
+def test_a_divisor_whose_reciprocal_is_denormal(tmp_path, compiled):
+    text = "(float[T, 1] x) => (float[] y) { c = MatMul(x, W)  y = Div(c, huge) }"
+    model = onnx_models.read(tmp_path, text, W=np.ones((1, 4), "f"), huge=np.float32(2.0**127))
+    assert compiled(model).run({"x": np.float32([[2.0**126]])})["y"].tolist() == [[0.5] * 4]
+
+
 def test_bench_by_layer_and_against_a_budget(tmp_path, capsys, device):
     network(tmp_path)
     command = ["bench", str(tmp_path / "model.onnx"), "--device", device, "--shapes", "x=1,20,16,16", "--runs", "9"]

@@ -43,6 +43,11 @@ def _is_whole(x: Tensor, result: Tensor) -> bool:
     return equals(product(x.shape), product(result.shape))
 
 
+def _has_reciprocal(x: np.ndarray) -> bool:
+    """One that is finite, and is not flushed to zero."""
+    return bool(((np.abs(x) >= 2.0**-126) & (np.abs(x) <= 2.0**126)).all())
+
+
 @dataclass
 class _Chain:
     layer: Node
@@ -71,7 +76,7 @@ class _Chain:
             operands.reverse()
         if any(operand is None for operand in operands):
             return None
-        if function == "divide" and isinstance(operands[1], np.ndarray) and operands[1].all():
+        if function == "divide" and isinstance(operands[1], np.ndarray) and _has_reciprocal(operands[1]):
             function, operands[1] = "multiply", 1 / operands[1]
         if is_only_use and self._folds(function, operands):
             return SUM
