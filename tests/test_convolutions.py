@@ -189,3 +189,9 @@ def test_bench_by_layer_and_against_a_budget(tmp_path, capsys, device):
     assert device == "local" or max(shares, key=shares.get) == "first"
     assert main([*command, "--budget", "1e-9"]) == 1
     assert "of the budget" in capsys.readouterr().err
+
+
+def test_a_tiny_scale_is_not_folded_into_half_precision(tmp_path, compiled):
+    text = "(float[2, 8] x) => (float[] y) { p = MatMul(x, W)  s = Mul(p, S)  r = Relu(s)  y = Div(r, S) }"
+    model = onnx_models.read(tmp_path, text, W=(8, 4), S=np.float32([1, 1e-7, 1e-7, 1e-7]))
+    agree(compiled(model, precision="fp16").run(inputs := random_inputs(model)), model, inputs, 2e-3)

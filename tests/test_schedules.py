@@ -18,6 +18,8 @@ from tvm_rnn import layers
 from tvm_rnn.compiler import pipeline
 from tvm_rnn.compiler.linking import link
 from tvm_rnn.compiler.options import Options
+from tvm_rnn.model import products
+from tvm_rnn.model.source import Model
 from tvm_rnn.runtime import library
 from tvm_rnn.schedules.precision import rounded
 from tvm_rnn.schedules.settings import Machine
@@ -29,6 +31,17 @@ GRU, LSTM = Layer("GRU", 70, 75, reset_after=False), Layer("LSTM", 70, 75, proje
 KERNELS = {"sequence": (GRU, {}), "step": (LSTM, {"x": (1, 1, 70)})}
 if EVERY_TILE:
     KERNELS |= {"other_sequence": (LSTM, {}), "other_step": (GRU, {"x": (1, 1, 70)})}
+
+
+class WithoutLengths(Model):
+    """As in a model file: a step is then exactly one row."""
+
+    def __init__(self, model):
+        self.layer = pipeline.program_of(model, Options(targets.resolve("host"))).calls[-1].operator
+
+    def trace(self, graph):
+        x = graph.input("x", graph.declare({"x": ["steps", "batch", 70]})["x"])
+        graph.outputs = {"y": products.side_by_side(products.recurrent(x, self.layer).sequences[0])}
 
 
 def cover(space, tried, rng, every_tile, least):
@@ -63,8 +76,7 @@ def test_every_option_gives_the_same_results(kernel, device, tmp_path):
     every_tile = device == "local" or EVERY_TILE
     feeds = [layer.random_inputs(*size)["x"] for size in ([(1, 1)] if shapes else [(1, 1), (37, 5), (3, 31)])]
     for precision, tolerance in ("int8", 0.05), ("fp16", 5e-3), ("fp32", 1e-5):
-        values = {"lengths": 1} if shapes else {}
-        task = Choosing(layer.model, device, precision=precision, shapes=shapes, values=values)
+        task = Choosing(WithoutLengths(layer.model), device, precision=precision, shapes=shapes)
         assert ("single_input.streams" if shapes else "chunk") in task.space
         builds = cover(task.space, set() if EVERY_TILE else tried, rng, every_tile, least=2)
         default = None

@@ -16,7 +16,7 @@ from tvm_rnn.ops.linear import Linear
 from tvm_rnn.ops.movement import Reshape
 
 _MOST_INSTRUCTIONS = 16  # each is written out for every register of a tile
-_SAFE_PEAKS = 2.0**-8, 2.0**8  # of weights that half precision holds well
+_SAFE_PEAKS = 2.0**-10, 2.0**8  # of an output's weights that half precision holds well
 
 
 def absorb(graph: Graph) -> None:
@@ -121,7 +121,9 @@ class _Chain:
         elif function == "multiply":
             with np.errstate(all="ignore"):
                 weight, bias = weight * vector[:, None], bias * vector
-            if not _SAFE_PEAKS[0] <= np.abs(weight).max() <= _SAFE_PEAKS[1]:
+            old, new = np.abs(self.op.dense.weight).max(axis=1), np.abs(weight).max(axis=1)
+            is_held = (np.minimum(old, _SAFE_PEAKS[0]) <= new) & (new <= np.maximum(old, _SAFE_PEAKS[1]))
+            if not (is_held | (vector == 0)).all():
                 return False
         else:
             return False
