@@ -253,7 +253,7 @@ class Sequential(Model):
                 stack.directions, shaping.split(initial, 0, list(stack.directions.values())), strict=True
             ):
                 states[index][stack.vector] = share
-        if stacks:
+        if stacks and (graph.arguments or not graph.time):  # an exact stream has no end
             lengths = graph.input("lengths", shapes["lengths"], "int64", optional=True, fill=x.shape[0])
             lengths = indexing.checked(lengths, "length", x.shape[0])
         for index, layer in enumerate(self._layers):

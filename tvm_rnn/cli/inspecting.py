@@ -1,6 +1,7 @@
 """`inspect`."""
 
 import reprlib
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def inspect(file: str, **options: Any) -> Report:
         lines += [f"{side}:", *table(rows, "  ")] if rows else []
     if fixed := [(t["name"], t["dtype"], reprlib.repr(t["value"])) for t in manifest.get("values", [])]:
         lines += ["values:", *table(fixed, "  ")]
-    return Report(manifest, lines + layer_lines(manifest))
+    return Report(manifest, lines + layer_lines(manifest) + stream_lines(manifest))
 
 
 def layer_lines(manifest: dict[str, Any]) -> list[str]:
@@ -32,16 +33,25 @@ def layer_lines(manifest: dict[str, Any]) -> list[str]:
     return ["layers:", *table([("name", *keys, "schedule"), *rows], "  ")] if rows else []
 
 
-def _manifest_of_model(
-    file: str, target: Any, precision: str | None, threads: int, shapes: Any, values: Any, keep_fp32: Any, log: Any
-) -> dict[str, Any]:
+def stream_lines(manifest: dict[str, Any]) -> list[str]:
+    if stream := manifest["stream"]:
+        time = ", ".join(f"axis {axis} of {name}" for name, axis in stream["inputs"].items())
+        rows = [
+            (name, "so far" if lag["axis"] is None else f"axis {lag['axis']}", f"delay {lag['delay']}")
+            for name, lag in stream["outputs"].items()
+        ]
+        return [f"stream: along {time}, in multiples of {stream['stride']} frame(s)", *table(rows, "  ")]
+    if pairs := manifest["carry"] or manifest["likely_carry"]:
+        words = shlex.join(f"{output}={name}" for output, name in pairs.items())
+        return [f"carried: {words}" if manifest["carry"] else f"likely state wiring: --carry {words}"]
+    return []
+
+
+def _manifest_of_model(file: str, target: Any, log: Any, **given: Any) -> dict[str, Any]:
     """What `build` would record. The compiler is imported only here, as a board may not have it."""
     from tvm_rnn import frontends
     from tvm_rnn.compiler import options, pipeline
 
-    model = frontends.read(file)
-    checked = options.checked_options(
-        options.choose_target(target, None), precision, threads, dict(shapes or {}), None, keep_fp32, dict(values or {})
-    )
+    model, checked = frontends.read(file), options.checked_options(options.choose_target(target, None), **given)
     with pipeline.explained(model, checked):
         return pipeline.prepare(model, checked, log).manifest

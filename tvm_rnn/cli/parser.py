@@ -77,6 +77,13 @@ def _value(text: str) -> tuple[str, Any]:
     return name, numbers[0] if len(numbers) == 1 else numbers
 
 
+def _axis(text: str) -> tuple[str, int]:
+    name, equals, axis = text.rpartition("=")
+    if not equals or not axis.removeprefix("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"expected INPUT=AXIS, found {text!r}")
+    return name, int(axis)
+
+
 def _pair(text: str) -> tuple[str, str]:
     output, equals, target = text.partition("=")
     if not equals:
@@ -115,7 +122,13 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
         **_MANY,
         "type": _pair,
         "metavar": "OUTPUT=INPUT",
-        "help": "streams the inputs along an extra first axis",
+        "help": "a stream feeds each of these outputs to an input of its next call",
+    },
+    "--stream": {
+        **_MANY,
+        "type": _axis,
+        "metavar": "INPUT=AXIS",
+        "help": "makes the stream exact along these time axes",
     },
     "--runs": {"type": int, "help": "calls to time (default: as many as take about a second)"},
     "--layers": {"action": "store_true", "help": "also gives each layer's time and share"},
@@ -129,7 +142,18 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--json": {"action": "store_true", "help": "prints the result as JSON"},
 }
 _FLAGS = [name for name, options in _ARGUMENTS.items() if options.get("action") == "store_true"]
-_COMPILING = "--target", "--precision", "--keep-fp32", "--threads", "--shapes", "--values", "--log"
+_COMPILING = (
+    "--target",
+    "--precision",
+    "--keep-fp32",
+    "--threads",
+    "--shapes",
+    "--values",
+    "--stream",
+    "--carry",
+    "--log",
+)
+MAPPINGS = "shapes", "values", "stream", "carry"  # options that the commands take as dicts
 _COMMANDS = {
     "demo.demo": ("Pronounce words with a pretrained GRU on aarch64", "words", "--device"),
     "compiling.build": (

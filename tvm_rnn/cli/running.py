@@ -54,10 +54,11 @@ def made_up_inputs(manifest: Mapping[str, Any], shapes: Mapping[str, Any]) -> di
     specs, rng = manifest["inputs"], np.random.default_rng(0)
     for name in set(shapes) - {spec["name"] for spec in specs}:
         raise mismatch("an input name in shapes", one_of(spec["name"] for spec in specs), repr(name))
-    sizes = free_sizes(specs, shapes)
+    sizes, axes = free_sizes(specs, shapes), manifest["stream"].get("inputs", {})
+    time = [spec["shape"][axes[spec["name"]]] for spec in specs if spec["name"] in axes]
     for dim in manifest["dims"]:
         implied = (sizes.get(rule["equals"], rule["equals"]) for rule in manifest["implied"] if rule["dim"] == dim)
-        usual = 1 if "batch" in dim.lower() else 16
+        usual = 1 if "batch" in dim.lower() else 16 * manifest["stream"].get("stride", 1) if dim in time else 16
         sizes.setdefault(dim, next((size for size in implied if isinstance(size, int)), usual))
     rules = {check["name"]: (check["rule"], sizes.get(check["limit"], check["limit"])) for check in manifest["checks"]}
 

@@ -14,9 +14,9 @@ from tvm_rnn.cli.report import Report, table
 from tvm_rnn.cli.running import made_up_inputs, named, read_arrays
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.files import is_model, scratch_folder
-from tvm_rnn.runtime.call import Calls
 from tvm_rnn.runtime.inputs import checked_inputs
 from tvm_rnn.runtime.net import open_library
+from tvm_rnn.runtime.stream import usual_call
 
 
 def bench(
@@ -26,7 +26,7 @@ def bench(
         raise mismatch("--runs", "a number from 1 to 10,000,000", runs)
     if input and shapes:
         raise mismatch("--input and --shapes", "at most one of them", "both")
-    budget, shapes = None if budget is None else arguments.positive("--budget", budget), dict(shapes or {})
+    budget = arguments.optional_positive("--budget", budget)
     with _built(library, shapes, options["device"]) as path:
         data, lines, _ = measured(path, read_arrays(input) if input else None, shapes, runs, **options)
     if budget is None:
@@ -64,10 +64,7 @@ def measured(
         inputs = checked_inputs(
             manifest["inputs"], named(given, manifest) if given else made_up_inputs(manifest, shapes)
         )
-        call = Calls(loaded).get(inputs)
-        call.feed(inputs)
-        call.run()  # so that a refused call is reported, not timed
-        call.feed(inputs)
+        call = usual_call(loaded, inputs)
         estimating = device.partition(":")[0] == "emulator"
         if not runs:  # the emulator's own time is kept only for programs that read it from the JSON
             runs = 10 if estimating else int(np.clip(1 / max(min(call.time(1, 2)), 1e-9), 10, 10_000))

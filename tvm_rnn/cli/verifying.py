@@ -14,10 +14,12 @@ from tvm_rnn.cli.running import made_up_inputs, named, read_arrays
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.files import scratch_folder
 from tvm_rnn.model.source import Model
+from tvm_rnn.runtime import chunks
 from tvm_rnn.runtime import library as library_format
 from tvm_rnn.runtime.inputs import all_sizes, checked_inputs
 
 Arrays = dict[str, np.ndarray]
+_MADE_UP_CALLS = 8
 _FP32_TOLERANCE = 1e-3  # times an output's largest value, if that exceeds 1
 
 
@@ -29,26 +31,28 @@ def verify(
         raise mismatch("--tolerance", "a number of at least 0", tolerance)
     if carry and not input:
         raise Error("--carry needs --input, with the frames of each array along an extra first axis")
-    source, manifest, carry = tvm_rnn.read(model), library_format.read(Path(library)).manifest, dict(carry or {})
-    given = named(read_arrays(input), manifest, carry.values()) if input else made_up_inputs(manifest, {})
-    frames = [
-        checked_inputs(manifest["inputs"], frame, carry.values()) for frame in (_frames(given) if carry else [given])
-    ]
+    source, manifest = tvm_rnn.read(model), library_format.read(Path(library)).manifest
+    given, (name, reference) = read_arrays(input) if input else None, _reference(source, _for_any_length(manifest))
     with tvm_rnn.load(library, device) as net:
-        found = list(map(net.stream(carry).run, frames))
-    name, reference = _reference(source, manifest)
-    expected = _run_reference(name, reference, manifest, frames, carry)
+        if manifest["stream"]:
+            whole = _whole_sequence(source, manifest, given, carry)
+            expected = _run_reference(name, reference, _for_any_length(manifest), [whole], {})
+            found, expected = _without_delays(manifest, chunks.streamed(net.stream(), manifest, whole), expected[0])
+        else:
+            frames, carry = _calls(manifest, given, carry)
+            found = list(map((net.stream() if carry and carry == manifest["carry"] else net.stream(carry)).run, frames))
+            expected = _run_reference(name, reference, manifest, frames, carry)
 
     is_float32 = manifest["precision"] == "fp32" and not manifest.get("quantised")
     results, curves, failures = {}, {}, []
-    for spec in manifest["outputs"]:
+    for spec in (spec for spec in manifest["outputs"] if spec["name"] in found[0]):
         key = spec["name"]
         ours, theirs = (np.array([frame[key] for frame in side], np.float64) for side in (found, expected))
         if ours.shape != theirs.shape:
             raise mismatch(
                 f"the shape of output {key!r}", f"{list(theirs.shape[1:])} as in {name}", list(ours.shape[1:])
             )
-        results[key], curves[key] = _compare(ours, theirs, 0 if carry else _time_axis(spec["shape"], ours.shape))
+        results[key], curves[key] = _compare(ours, theirs, 0 if carry else _time_axis(manifest, spec, ours.shape))
         scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
         limit = tolerance if tolerance is not None else _FP32_TOLERANCE * scale if is_float32 else np.finfo(float).max
         if not results[key]["max_error"] <= limit:
@@ -74,6 +78,66 @@ def verify(
         [f"reference: {name}", *table([heading, *rows])],
         "; ".join(failures),
     )
+
+
+def _calls(
+    manifest: Mapping[str, Any], given: Arrays | None, carry: dict[str, str]
+) -> tuple[list[Arrays], dict[str, str]]:
+    """And what passes between them. A library's own `carry` applies to made-up inputs and to stacked frames."""
+    ranks = {spec["name"]: len(spec["shape"]) for spec in manifest["inputs"]}
+    if given is None:
+        calls, carry = [made_up_inputs(manifest, {})] * (_MADE_UP_CALLS if manifest["carry"] else 1), manifest["carry"]
+    else:
+        given = named(given, manifest, carry.values())
+        carry = carry or (manifest["carry"] if any(x.ndim - 1 == ranks.get(key) for key, x in given.items()) else {})
+        calls = _frames(given) if carry else [given]
+    return [checked_inputs(manifest["inputs"], call, carry.values()) for call in calls], carry
+
+
+def _for_any_length(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As if `shapes` had not fixed a stream's chunk."""
+    time = manifest["stream"].get("inputs", {})
+    inputs = [
+        spec
+        | {
+            "shape": [
+                f"{spec['name']} frames" if axis == time.get(spec["name"]) and isinstance(dim, int) else dim
+                for axis, dim in enumerate(spec["shape"])
+            ]
+        }
+        for spec in manifest["inputs"]
+    ]
+    return {**manifest, "inputs": inputs}
+
+
+def _whole_sequence(model: Model, manifest: Mapping[str, Any], given: Arrays | None, carry: dict[str, str]) -> Arrays:
+    if carry:
+        raise Error("the library was built with `stream`: leave out --carry, and pass a whole sequence")
+    if given is None:
+        stream, declared = manifest["stream"], model.input_shapes()
+        given = made_up_inputs(manifest, {})
+        count = _MADE_UP_CALLS + max(lag["delay"] for lag in stream["outputs"].values())
+        for name, axis in stream["inputs"].items():
+            shape = list(given[name].shape)
+            stated = declared[name][axis] if name in declared else None
+            shape[axis] = stated if isinstance(stated, int) else count * shape[axis]
+            given[name] = np.random.default_rng(0).permutation(np.resize(given[name], math.prod(shape))).reshape(shape)
+    return checked_inputs(manifest["inputs"], named(given, manifest))
+
+
+def _without_delays(manifest: Mapping[str, Any], found: Arrays, expected: Arrays) -> tuple[list[Arrays], list[Arrays]]:
+    """The frames that both have. A result that lags, and has no frames to drop, cannot be compared."""
+    ours, theirs = {}, {}
+    for name, lag in manifest["stream"]["outputs"].items():
+        if (axis := lag["axis"]) is not None:
+            count = min(found[name].shape[axis] - lag["delay"], expected[name].shape[axis])
+            if count <= 0:
+                raise Error(f"the sequence is too short: {name!r} lags by {lag['delay']} frames")
+            ours[name] = found[name].take(range(lag["delay"], lag["delay"] + count), axis)
+            theirs[name] = expected[name].take(range(count), axis)
+        elif not lag["delay"]:
+            ours[name], theirs[name] = found[name], expected[name]
+    return [ours], [theirs]
 
 
 def _frames(arrays: Arrays) -> list[Arrays]:
@@ -134,8 +198,11 @@ def _run_reference(
     return results
 
 
-def _time_axis(declared: list[int | str], stacked: tuple[int, ...]) -> int:
-    """The longest free axis, or else the longest but the last, counting the frames' axis in front."""
+def _time_axis(manifest: Mapping[str, Any], spec: Mapping[str, Any], stacked: tuple[int, ...]) -> int:
+    """A stream's, the longest free axis, or else the longest but the last, counting the frames' axis in front."""
+    if (axis := manifest["stream"].get("outputs", {}).get(spec["name"], {}).get("axis")) is not None:
+        return int(axis) + 1
+    declared = spec["shape"]
     axes = [axis for axis, dim in enumerate(declared, 1) if isinstance(dim, str)] or list(range(1, len(declared)))
     return max(axes, key=stacked.__getitem__, default=0)
 

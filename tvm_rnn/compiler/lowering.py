@@ -109,6 +109,7 @@ class _Lowering:
                 self.views[x] = View(self.states[op])
             case Commit():
                 update = self._apart(node.operands[0], list(self.states.values()))
+                self.finals.update([update.buffer] * (op.state.name in self.graph.carry.values()))
                 self.statements.append(Update([update], [], self.states[op.state]))
             case _ if (offset := fusing.view_offset(node)) is not None:
                 self.views[node.results[0]] = self._moved(self._view(node.operands[0]), offset, node.results[0])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_rnn.compiler.kernels import Invocation
-from tvm_rnn.compiler.program import Buffer, Program, Repeat, State, Statement, Update, View
+from tvm_rnn.compiler.program import Buffer, OperatorCall, Program, Repeat, State, Statement, Update, View
 from tvm_rnn.model.sizes import equals, mentions, typical
 from tvm_rnn.schedules.routine import Arena
 
@@ -20,6 +20,7 @@ class Placement:
     slots: list[list[Buffer]] = field(default_factory=list)  # each as large as the largest buffer that uses it
     stand_ins: dict[int, int] = field(default_factory=dict)  # the slot that replaces an input that may be absent
     skippable: dict[Buffer, int] = field(default_factory=dict)  # outputs whose statements serve nothing else
+    starting: set[Statement] = field(default_factory=set)  # those that serve only the states' initial values
     data: bytearray = field(default_factory=bytearray)
 
 
@@ -39,7 +40,19 @@ def plan(program: Program, invocations: Mapping[Statement, Invocation], optional
             placement.places.setdefault(view.buffer, ("output", index))
     _share_slots(placement, uses)
     placement.skippable = _skippable(program, placement)
+    placement.starting = _starting(program)
     return placement
+
+
+def _starting(program: Program) -> set[Statement]:
+    needed, found = {output.view.buffer for output in program.outputs.values()}, set()
+    for statement in reversed(program.statements):
+        is_check = isinstance(statement, OperatorCall) and statement.operator.refusal
+        if statement.writes and not is_check and needed.isdisjoint(view.buffer for view in statement.writes):
+            found.add(statement)
+        else:
+            needed.update(view.buffer for inner in program.walk([statement]) for view in inner.reads)
+    return found
 
 
 def _buffers(views: Iterable[View]) -> Iterator[Buffer]:

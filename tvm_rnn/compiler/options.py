@@ -11,7 +11,7 @@ import numpy as np
 
 from tvm_rnn import arguments, limits
 from tvm_rnn.errors import mismatch
-from tvm_rnn.model.graph import Shapes
+from tvm_rnn.model.graph import Axes, Shapes
 from tvm_rnn.schedules.precision import PRECISIONS
 from tvm_rnn.target import targets
 
@@ -27,6 +27,8 @@ class Options:
     outputs: list[str] | None = None
     keep_fp32: list[str] = field(default_factory=list)
     values: Mapping[str, Any] = field(default_factory=dict)  # as given: their types are the model's to say
+    stream: Axes = field(default_factory=dict)
+    carry: Mapping[str, str] = field(default_factory=dict)
 
 
 def checked_options(
@@ -37,6 +39,8 @@ def checked_options(
     outputs: Any = None,
     keep_fp32: Any = None,
     values: Any = None,
+    stream: Any = None,
+    carry: Any = None,
 ) -> Options:
     if not _is_count(threads := arguments.scalar(threads), MOST_THREADS):
         raise mismatch("threads", f"a whole number from 1 to {MOST_THREADS}", repr(threads))
@@ -47,7 +51,14 @@ def checked_options(
     if outputs == []:
         raise mismatch("outputs", "at least one name", "none")
     shapes, keep_fp32 = _shapes(shapes), _names("keep_fp32", keep_fp32) or []
-    return Options(target, precision, threads, shapes, outputs, keep_fp32, _values(values, shapes))
+    if carry is not None and not isinstance(carry, Mapping):
+        raise mismatch("carry", "a dict from output names to input names", type(carry).__name__)
+    if (stream := _axes(stream)) and carry:
+        raise mismatch(
+            "stream and carry", "one: `stream` for a whole sequence's model, or `carry` for a frame's", "both"
+        )
+    values = _values(values, shapes)
+    return Options(target, precision, threads, shapes, outputs, keep_fp32, values, stream, dict(carry or {}))
 
 
 def choose_target(target: Any, device: str | None, os: Any = None, cluster: str | None = None) -> targets.Target:
@@ -71,6 +82,13 @@ def choose_target(target: Any, device: str | None, os: Any = None, cluster: str 
 
 def _is_count(value: Any, most: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and 1 <= value <= most
+
+
+def _axes(stream: Any) -> Axes:
+    axes = {name: arguments.scalar(axis) for name, axis in stream.items()} if isinstance(stream, Mapping) else {}
+    if (stream is not None and not isinstance(stream, Mapping)) or any(type(axis) is not int for axis in axes.values()):
+        raise mismatch("stream", 'a dict from input names to their time axes, such as {"x": 1}', repr(stream))
+    return axes
 
 
 def _shapes(shapes: Any) -> Shapes:

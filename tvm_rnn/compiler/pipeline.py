@@ -8,24 +8,16 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tvm_rnn import files
-from tvm_rnn.compiler import kernels, passes, records
+from tvm_rnn.compiler import kernels, records
 from tvm_rnn.compiler.linking.interface import Interface
 from tvm_rnn.compiler.linking.link import link
-from tvm_rnn.compiler.lowering import lower
 from tvm_rnn.compiler.options import Options, checked_options, choose_target
-from tvm_rnn.compiler.passes import integers
 from tvm_rnn.compiler.program import Program
-from tvm_rnn.errors import Error, mismatch, one_of, shape_text
-from tvm_rnn.model.graph import Graph
+from tvm_rnn.compiler.tracing import program_of
+from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.model.refusals import FreeSizeError
-from tvm_rnn.model.sizes import text, variables
 from tvm_rnn.model.source import Model, in_turn
-from tvm_rnn.model.tensor import Tensor
-from tvm_rnn.ops.base import Dim, Shape
-from tvm_rnn.runtime.inputs import converted
 
 _QUANTISED = (
     "the model is quantised, and its activations are not rounded exactly as in its own runtime: "
@@ -43,6 +35,8 @@ def build(
     os: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Any] | None = None,
+    stream: Mapping[str, int] | None = None,
+    carry: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
     device: str | None = None,
@@ -52,11 +46,12 @@ def build(
 
     `target` defaults to that of `device`, or else to `host`, and `os` to the system of either, or else to Linux.
     `precision` defaults to float32, except that a quantised file's int8 weights stay int8. `keep_fp32` names layers
-    that it leaves alone. `values` fixes inputs, which the library then does not take.
+    that it leaves alone. `values` fixes inputs, which the library then does not take. `stream` gives each
+    input's time axis, and makes the library's stream exact. `carry` maps outputs to the inputs that they feed.
     """
     library = _destination(path)
     chosen = choose_target(target, device, os)
-    options = checked_options(chosen, precision, threads, shapes, outputs, keep_fp32, values)
+    options = checked_options(chosen, precision, threads, shapes, outputs, keep_fp32, values, stream, carry)
     with explained(model, options):
         prepared = prepare(model, options, log)
         code, header = link(library.name, *prepared, options)
@@ -108,61 +103,24 @@ def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> 
     return prepared
 
 
-class _Graph(Graph):
-    """Gives each fixed value its input's type, and notes both for the manifest."""
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options.shapes, {name: np.asarray(value) for name, value in options.values.items()})
-        self._given, self.fixed = options.values, list[dict[str, Any]]()
-
-    def input(self, name: str, shape: Shape, dtype: str = "float32", optional: bool = False, fill: Dim = 0) -> Tensor:
-        if name in self.values and name not in self.arguments:
-            value = self.values[name] = converted(f"{name!r} in values", self._given[name], dtype)
-            dims = [dim if isinstance(dim, int) else text(dim) for dim in shape]
-            self.fixed.append({"name": name, "shape": dims, "dtype": dtype, "value": value.tolist()})
-        return super().input(name, shape, dtype, optional, fill)
-
-    def check_sizes(self) -> None:
-        """A call could not tell a size that only a fixed input has."""
-        told = {text(name) for spec in self.inputs for dim in spec.shape for name in variables(dim)}
-        for spec in self.fixed:
-            if any(isinstance(dim, str) and dim not in told for dim in spec["shape"]):
-                wanted = f"a whole array of shape {shape_text(spec['shape'])}, or that shape in shapes"
-                raise mismatch(f"the value of {spec['name']!r} in values", wanted, "one number")
-
-
-def program_of(model: Model, options: Options) -> Program:
-    if not isinstance(model, Model):
-        raise mismatch("model", "a layer, an operator, or the result of read or from_torch", type(model).__name__)
-    model.trace(graph := _Graph(options))
-    graph.check_sizes()
-    for name in options.outputs or ():
-        if name not in graph.outputs:
-            raise mismatch("a name in outputs", one_of(graph.outputs), repr(name))
-    graph.outputs = {name: x for name, x in graph.outputs.items() if name in (options.outputs or graph.outputs)}
-    integers.to_reals(graph)
-    passes.optimize(graph)
-    return lower(graph)
-
-
 def schedule(program: Program, options: Options, logs: kernels.Logs) -> Prepared:
     interface, scheduled, target = Interface(program), kernels.schedule(program, options, logs), options.target
-    graph, has_int8 = program.graph, any(layer["workload"]["precision"] == "int8" for layer in scheduled.layers)
-    manifest = interface.manifest() | {
-        "target": {
-            "architecture": target.architecture,
-            "core": target.core,
-            "features": sorted(target.features),
-            "os": target.os,
-        },
-        "precision": options.precision or ("int8" if has_int8 else "fp32"),
-        "threads": options.threads,
-        "layers": scheduled.layers,
-    }
-    if graph.is_quantised:
-        manifest["quantised"] = True
-    if isinstance(graph, _Graph) and graph.fixed:
-        manifest["values"] = graph.fixed
+    has_int8 = any(layer["workload"]["precision"] == "int8" for layer in scheduled.layers)
+    manifest = (
+        interface.manifest()
+        | program.facts
+        | {
+            "target": {
+                "architecture": target.architecture,
+                "core": target.core,
+                "features": sorted(target.features),
+                "os": target.os,
+            },
+            "precision": options.precision or ("int8" if has_int8 else "fp32"),
+            "threads": options.threads,
+            "layers": scheduled.layers,
+        }
+    )
     return Prepared(interface, scheduled, manifest)
 
 

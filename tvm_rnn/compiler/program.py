@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,6 +114,7 @@ class Program:
     outputs: dict[str, Output] = field(default_factory=dict)
     states: list[State] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)  # which run once the graph's own requirements hold
+    facts: dict[str, Any] = field(default_factory=dict)  # further entries of the manifest
 
     def walk(self, statements: Sequence[Statement] | None = None) -> Iterator[Statement]:
         for statement in self.statements if statements is None else statements:

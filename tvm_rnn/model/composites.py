@@ -9,6 +9,7 @@ from tvm_rnn.model.reducing import Axes
 from tvm_rnn.model.sizes import choose, product, simplified
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim, replaced
+from tvm_rnn.ops.windows import Frames, Window
 
 Ids = Sequence[Tensor | None]  # for the first axes. None takes a whole one.
 
@@ -49,7 +50,10 @@ def frames(x: Tensor, axis: int, length: Dim, step: Dim) -> Tensor:
     """The axis counts the frames, and a new last one runs through each."""
     shaping.at_least(x, axis := shaping.axis_in(x.ndim, axis), length)
     x.graph.require(step > 0, "expected a positive step")
-    starts = shaping.arange(x.graph, 0, simplified((x.shape[axis] - length) // step + 1)) * step
+    count = simplified((x.shape[axis] - length) // step + 1)
+    if isinstance(length, int) and isinstance(step, int) and x.known is None:
+        return x.graph.apply(Frames(axis, Window(length, step)), [x], [*replaced(x.shape, axis, count), length])
+    starts = shaping.arange(x.graph, 0, count) * step
     ids = shaping.unsqueeze(starts, [1]) + shaping.arange(x.graph, 0, length)
     return shaping.move_axis(indexing.gather(x, axis, [ids]), axis + 1, -1)
 

@@ -16,13 +16,14 @@ from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 from tvm_rnn.model import folding, ratios, sizes
 from tvm_rnn.model.refusals import UnsuitedError, UnsupportedError
 from tvm_rnn.model.sizes import Condition, text
-from tvm_rnn.model.tensor import Block, Label, Node, Requirement, Tensor
-from tvm_rnn.ops.base import Dim, Op, Port, Shape, is_one
+from tvm_rnn.model.tensor import Block, Label, Lag, Node, Requirement, Tensor
+from tvm_rnn.ops.base import Dim, Op, Port, Shape, is_one, replaced
 from tvm_rnn.ops.elementwise import FUNCTIONS, Cast, Map, is_real
 from tvm_rnn.ops.movement import Broadcast, Reshape
 from tvm_rnn.runtime.inputs import converted
 
 Shapes = Mapping[str, tuple[int, ...]]
+Axes = Mapping[str, int]  # by input
 TYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
 
@@ -35,9 +36,16 @@ class Input(NamedTuple):
 
 
 class Graph:
-    def __init__(self, shapes: Shapes | None = None, values: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(
+        self, shapes: Shapes | None = None, values: Mapping[str, np.ndarray] | None = None, time: Axes | None = None
+    ) -> None:
         self.values = dict(values or {})  # of the inputs that are fixed
         self.shapes = dict(shapes or {})
+        self.time = dict(time or {})  # for a stream. These axes stay free while the model is traced.
+        self.chunks: dict[str, int] = {}  # what `shapes` gives for them, by the dimension's name
+        self.lags: dict[str, Lag] = {}
+        self.stride = 1
+        self.carry: dict[str, str] = {}
         self.is_quantised = False  # whether the source stores integers that stand for real numbers
         self.arguments: Mapping[str, Tensor] = {}  # stand for the inputs, while a model is traced as a part of another
         self.nesting: list[bool] = []  # for each loop or branch around the current block, whether it is a loop
@@ -54,17 +62,45 @@ class Graph:
         for role, names in ("shapes", self.shapes), ("values", () if self.arguments else self.values):
             for name in (name for name in names if name not in declared):
                 raise mismatch(f"an input name in {role}", one_of(declared), repr(name))
+        timed = {} if self.arguments else self._declare_time(declared)
         for name, fixed in (of_values | self.shapes).items():
             expected = [self.dims.get(dim, dim) if isinstance(dim, str) else dim for dim in declared[name]]
             pairs = list(zip(expected, fixed, strict=False))
+            for axis, dim in reversed([*enumerate(timed.get(name, declared[name]))][: len(pairs)]):
+                if (axis == self.time.get(name) and name in timed) or isinstance(expected[axis], Expr):
+                    self.chunks[str(dim)] = pairs.pop(axis)[1]
             if len(fixed) != len(expected) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
-                raise mismatch(f"the shape of {name!r} in shapes", shape_text(expected), list(fixed))
+                raise mismatch(
+                    f"the shape of {name!r} in shapes", shape_text(declared[name] if timed else expected), list(fixed)
+                )
             self.dims.update((dim, size) for dim, size in pairs if isinstance(dim, str))
         for dim in (dim for shape in declared.values() for dim in shape if isinstance(dim, str)):
             if dim not in self.dims:
                 self.dims[dim] = tirx.Var(dim, "int64")
                 self.facts.free.append(self.dims[dim])
         return {name: [self.dims[d] if isinstance(d, str) else d for d in shape] for name, shape in declared.items()}
+
+    def _declare_time(self, declared: Mapping[str, Sequence[int | str]]) -> dict[str, list[int | str]]:
+        """The streamed inputs' shapes, with a name for time even where the model fixes its length."""
+        timed = {}
+        for name, axis in self.time.items():
+            if name not in declared or name in self.values:
+                raise mismatch(
+                    "an input name in stream", one_of(n for n in declared if n not in self.values), repr(name)
+                )
+            if not -(rank := len(declared[name])) <= axis < rank:
+                raise mismatch(f"the axis of {name!r} in stream", f"one from {-rank} to {rank - 1}", axis)
+            dim, self.time[name] = declared[name][axis], axis % rank
+            timed[name] = replaced(declared[name], axis % rank, dim if isinstance(dim, str) else f"{name}_frames")
+            if isinstance(dim, str) and dim not in self.dims:
+                self.dims[dim] = sizes.endless(dim)
+                self.facts.free.append(self.dims[dim])
+        return timed
+
+    def stated_shape(self, name: str) -> list[int | str]:
+        """From `shapes`, for an input that its file does not describe."""
+        axis, rank = self.time.get(name), len(self.shapes[name])
+        return [f"{name}_frames" if axis in (n, n - rank) else size for n, size in enumerate(self.shapes[name])]
 
     def input(self, name: str, shape: Shape, dtype: str = "float32", optional: bool = False, fill: Dim = 0) -> Tensor:
         if name in self.arguments:

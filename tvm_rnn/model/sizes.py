@@ -15,6 +15,7 @@ from tvm_rnn.ops.base import Dim, wide
 
 Condition: TypeAlias = bool | Expr
 LONG = 4096  # a length at which no slice is cut short by the end of its axis
+_ENDLESS: set[tirx.Var] = set()
 
 # Each one's sign, and how tightly it binds.
 _INFIX = {
@@ -34,6 +35,12 @@ _INFIX = {
     tirx.EQ: ("==", 3),
     tirx.NE: ("!=", 3),
 }
+
+
+def endless(name: str) -> tirx.Var:
+    """A free dimension that is taken to be at least `LONG`: the length of a stream."""
+    _ENDLESS.add(variable := tirx.Var(name, "int64"))
+    return variable
 
 
 def variables(size: Dim) -> list[tirx.Var]:
@@ -77,7 +84,7 @@ def simplified(size: Dim) -> Dim:
 def _simplest(key: tvm_ffi.StructuralKey) -> Expr:
     analyzer = tvm.sym.Analyzer()
     for name in variables(key.key):
-        analyzer.bind(name, tvm.ir.Range(wide(0), wide(limits.TENSOR_ELEMENTS + 1)))
+        analyzer.bind(name, tvm.ir.Range(wide(LONG if name in _ENDLESS else 0), wide(limits.TENSOR_ELEMENTS + 1)))
     return analyzer.simplify(key.key)
 
 

@@ -104,6 +104,13 @@ class Label(NamedTuple):
     title: str = ""  # for messages, such as "Conv node 'stem'"
 
 
+class Lag(NamedTuple):
+    """How an output of a stream lies in time."""
+
+    axis: int | None  # without one, it is the result for all the frames so far
+    delay: int
+
+
 @dataclass(eq=False)
 class Node:
     op: Op

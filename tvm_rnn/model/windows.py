@@ -9,9 +9,9 @@ import numpy as np
 from tvm_rnn.errors import mismatch
 from tvm_rnn.model import arithmetic, indexing, ratios, reducing, shaping
 from tvm_rnn.model.refusals import FreeSizeError, UnsupportedError
-from tvm_rnn.model.sizes import equals, is_fixed, shape_text, simplified, text
+from tvm_rnn.model.sizes import LONG, equals, is_fixed, shape_text, simplified, text, typical
 from tvm_rnn.model.tensor import Tensor
-from tvm_rnn.ops.base import Dim
+from tvm_rnn.ops.base import Dim, replaced
 from tvm_rnn.ops.reductions import identity
 from tvm_rnn.ops.windows import Convolve, Pool, Window
 
@@ -93,10 +93,14 @@ def convolve_channels_first(
     return shaping.move_axis(convolve(shaping.move_axis(x, 1, -1), weight, bias, windows, groups, transposed), -1, 1)
 
 
+def _overhung(x: Tensor, window: Window) -> Window:
+    """A last window may hang over the end, but none starts in the padding there."""
+    return window._replace(after=x.graph.facts.smaller(window.after + window.stride - 1, window.span - 1))
+
+
 def _pooled(x: Tensor, function: str, windows: Mapping[int, Window], ceil: bool) -> Tensor:
     every = [windows.get(axis, Window(1)) for axis in range(x.ndim)]
-    if ceil:  # a last window may hang over the end, but none starts in the padding there
-        every = [w._replace(after=x.graph.facts.smaller(w.after + w.stride - 1, w.span - 1)) for w in every]
+    every = [_overhung(x, window) for window in every] if ceil else every
     shape = [_outputs(x, axis, window) for axis, window in enumerate(every)]
     padded = shaping.pad(x, [(w.before, w.after) for w in every], value=identity(function, x.dtype))
     return x.graph.apply(Pool(function, tuple(Window(*w[:3]) for w in every)), [padded], shape)
@@ -118,11 +122,10 @@ def average_pool(x: Tensor, windows: Mapping[int, Window], ceil: bool = False, c
         return sums / math.prod(window.taps for window in windows.values())
     counts = []
     for axis, window in windows.items():
-        starts = shaping.arange(x.graph, 0, sums.shape[axis]) * window.stride - window.before
-        places = shaping.unsqueeze(starts, [1]) + np.arange(window.taps) * window.dilation
-        low, high = (-window.before, window.after) if count_padding else (0, 0)
-        inside = x.graph.cast((places >= low) & (places < x.shape[axis] + high), x.dtype)
-        counts.append(shaping.along(reducing.total(inside, [1]), axis, x.ndim))
+        ones, amounts = shaping.full(x.graph, [x.shape[axis]], 1, x.dtype), (window.before, window.after)
+        ones = shaping.pad_along(ones, 0, *amounts, value=int(count_padding))
+        overhang = _overhung(x, window).after - window.after if ceil else 0
+        counts.append(shaping.along(sum_pool(ones, {0: Window(*window[:3], after=overhang)}), axis, x.ndim))
     return sums / math.prod(counts[1:], start=counts[0])
 
 
@@ -154,6 +157,14 @@ def scaled(size: Dim, scale: float) -> Dim:
     return simplified(size * ratio.numerator // ratio.denominator)
 
 
+def _repeats(times: int, coordinates: str, sampling: str) -> bool:
+    """Whether a whole scale just repeats each element. A step must not have been rounded down."""
+    if "half_pixel" in coordinates and coordinates != "tf_half_pixel_for_nn":
+        return sampling.startswith("round") and not coordinates.endswith("_by_step")
+    is_exact = not coordinates.endswith("_by_step") or float(np.float32(1 / times)) >= 1 / times
+    return sampling == "floor" and coordinates != "align_corners" and is_exact
+
+
 def resize(x: Tensor, axis: int, size: Dim, scale: float | None, coordinates: str, sampling: str) -> Tensor:
     """`scale` defaults to the ratio of the sizes. `sampling` is `linear`, or the rounding to a nearest neighbour."""
     graph, axis = x.graph, shaping.axis_in(x.ndim, axis)
@@ -162,6 +173,15 @@ def resize(x: Tensor, axis: int, size: Dim, scale: float | None, coordinates: st
     if equals(size, x.shape[axis]) and scale in (None, 1):
         return x
     shaping.at_least(x, axis, 1)
+    times = typical(size, LONG) // max(typical(x.shape[axis], LONG), 1)
+    if (
+        times > 1
+        and equals(size, times * x.shape[axis])
+        and scale in (None, times)
+        and _repeats(times, coordinates, sampling)
+    ):
+        spaced = shaping.unsqueeze(x, [axis + 1])
+        return shaping.flatten(shaping.broadcast(spaced, replaced(spaced.shape, axis + 1, times)), axis, axis + 2)
     old, new = graph.constant(x.shape[axis], "float32"), graph.constant(size, "float32")
     if coordinates.endswith("_by_step"):
         ratio = old / new if scale is None else graph.constant(1 / scale, "float32")

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 
-from tvm_rnn.ops.base import Dim, Element, Formula, Operand, wide
+from tvm_rnn.ops.base import Dim, Element, Formula, Operand, replaced, wide
+from tvm_rnn.ops.reductions import Reduce
 
 
 class Window(NamedTuple):
@@ -67,6 +69,30 @@ class Pool(Formula):
             return operands[0].at([output * window.stride + tap * window.dilation for window, output, tap in axes])
 
         return at.reduce(self.function, [window.taps for window in self.windows], term)
+
+    def evaluate(self, shape: tuple[int, ...], *arrays: np.ndarray) -> np.ndarray | None:
+        if 0 in shape:
+            return None
+        seen = np.lib.stride_tricks.sliding_window_view(arrays[0], [window.span for window in self.windows])
+        starts = (
+            slice(None, count * window.stride, window.stride) for count, window in zip(shape, self.windows, strict=True)
+        )
+        seen = seen[*starts, *(slice(None, None, window.dilation) for window in self.windows)]
+        return Reduce(self.function, tuple(range(len(shape), seen.ndim))).evaluate(shape, seen).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Frames(Formula):
+    """The axis counts the windows, and a new last one runs through each."""
+
+    axis: int
+    window: Window
+
+    moves = repeats = True
+
+    def element(self, at: Element, *operands: Operand) -> Expr:
+        *position, tap = at.position
+        return operands[0].at(replaced(position, self.axis, position[self.axis] * self.window.stride + tap))
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Call:
         self._outputs = [self._bind(spec, self.output_shapes[spec["name"]]) for spec in manifest["outputs"]]
         self._new = [(position, shape, dtype) for _, shape, dtype, memory, position in self._outputs if memory is None]
         self._in_place = [position for *_, memory, position in self._inputs + self._outputs if memory is None]
+        self.held: dict[str, Held] = {}  # a state that lives no longer than this call
         self.results = {name: memory for name, _, _, memory, _ in self._outputs}
 
     def _plan(self, dims: Any) -> tuple[int, list[dict[str, Any]]]:

@@ -44,11 +44,23 @@ _SCHEMA = {
     "states": [_TENSOR],
     "backwards": [str],
     "stages": [str],
+    "stream": dict,
+    "stream_warning": str,
+    "carry": dict,
+    "likely_carry": dict,
     "checks": [{"name": str, "rule": str, "limit": int | str, "expected": str}],
     "requirements": [{"code": int, "message": str}],
     "layers": [{"name": str, "workload": dict, "schedule": str, "choices": dict}],
 }
-_SINCE_FORMAT_2: dict[str, Any] = {"requirements": [], "stages": []}  # and what they are for an older library
+# And what they are for an older library.
+_SINCE_FORMAT_2: dict[str, Any] = {
+    "requirements": [],
+    "stages": [],
+    "stream": {},
+    "stream_warning": "",
+    "carry": {},
+    "likely_carry": {},
+}
 
 
 class Library(NamedTuple):

@@ -1,7 +1,8 @@
 """Streams: runs of one net that remember state in between. The state stays on the device."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,6 +10,22 @@ import numpy as np
 from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 from tvm_rnn.runtime import inputs as checks
 from tvm_rnn.runtime.call import RESUME, START, Call, Calls, Held, Loaded
+
+_NOTHING_TO_CARRY = (
+    "the stream has nothing to carry, so each call stands alone. If the model mixes frames, build it with "
+    "stream={input: axis}; if it passes its own state, give `carry`"
+)
+
+
+def check_pairs(carry: Any, outputs: Collection[str], inputs: Collection[str]) -> None:
+    if not isinstance(carry, Mapping):
+        raise mismatch("carry", "a dict from output names to input names", type(carry).__name__)
+    for source, target in carry.items():
+        for side, name, known in ("output", source, outputs), ("input", target, inputs):
+            if not isinstance(name, str) or name not in known:
+                raise mismatch(f"an {side} name in carry", one_of(known), repr(name))
+        if list(carry.values()).count(target) > 1:
+            raise mismatch("carry", f"one output for the input {target!r}", "several")
 
 
 class Stream(ABC):
@@ -25,6 +42,9 @@ class Stream(ABC):
         self._latest: Call | None = None
         self._running = False
         self._refusal = ""  # why the state cannot be used
+        lags = loaded.manifest["stream"].get("outputs", {})
+        # The frames by which each output lags the whole sequence's. So many are zero at first.
+        self.delay = {spec["name"]: lags.get(spec["name"], {}).get("delay", 0) for spec in loaded.manifest["outputs"]}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Continues the stream. A call that is refused leaves its state as it was."""
@@ -106,7 +126,7 @@ class Stream(ABC):
 
 
 class LayerStream(Stream):
-    """The library itself saves and resumes every recurrent layer."""
+    """The library itself saves and resumes its states."""
 
     def __init__(self, loaded: Loaded, net: object) -> None:
         manifest = loaded.manifest
@@ -116,6 +136,10 @@ class LayerStream(Stream):
                 "backwards in time and needs the whole sequence. For a model that passes its own state, use "
                 "stream(carry=...)"
             )
+        if manifest["stream_warning"]:
+            warnings.warn(manifest["stream_warning"], stacklevel=3)
+        elif not (manifest["states"] or manifest["stream"]):
+            warnings.warn(_NOTHING_TO_CARRY, stacklevel=3)
         super().__init__(
             loaded, net, manifest["states"], [spec["name"] for spec in manifest["inputs"] if spec["state"]]
         )
@@ -146,14 +170,10 @@ class CarryingStream(Stream):
 
     def __init__(self, loaded: Loaded, net: object, carry: Mapping[str, str]) -> None:
         inputs, outputs = ({spec["name"]: spec for spec in loaded.manifest[side]} for side in ("inputs", "outputs"))
-        if not isinstance(carry, Mapping):
-            raise mismatch("carry", "a dict from output names to input names", type(carry).__name__)
+        if loaded.manifest["stream"]:
+            raise Error("the library was built with `stream`, so it carries all that it needs: leave out `carry`")
+        check_pairs(carry, outputs, inputs)
         for source, target in carry.items():
-            for side, name, specs in ("output", source, outputs), ("input", target, inputs):
-                if not isinstance(name, str) or name not in specs:
-                    raise mismatch(f"an {side} name in carry", one_of(specs), repr(name))
-            if list(carry.values()).count(target) > 1:
-                raise mismatch("carry", f"one output for the input {target!r}", "several")
             a, b = outputs[source], inputs[target]
             clash = any(
                 isinstance(m, int) and isinstance(n, int) and m != n
@@ -197,3 +217,16 @@ class CarryingStream(Stream):
         for source, target in self._carry.items():
             self._held[target].memory[...] = results[source]
         return outputs
+
+
+def usual_call(loaded: Loaded, arrays: dict[str, np.ndarray]) -> Call:
+    """Made once, and fed again to be timed. For a library that was built to stream, it continues a stream."""
+    if loaded.manifest["stream"] or loaded.manifest["carry"]:
+        stream = LayerStream(loaded, loaded)
+        call, _ = stream._begin(arrays)
+        call.held = stream._held
+    else:
+        (call := Calls(loaded).get(arrays)).feed(arrays)
+        call.run()
+    call.feed(arrays)
+    return call

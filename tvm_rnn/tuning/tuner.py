@@ -40,6 +40,8 @@ def tune(
     threads: int = 1,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Any] | None = None,
+    stream: Mapping[str, int] | None = None,
+    carry: Mapping[str, str] | None = None,
     keep_fp32: Sequence[str] | None = None,
     log: str | PathLike[str] | None = None,
     cluster: str | None = None,
@@ -53,7 +55,15 @@ def tune(
     device = "local" if device is None else device
     folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
     options = checked_options(
-        choose_target(target, device, cluster=cluster), precision, threads, shapes, None, keep_fp32, values
+        choose_target(target, device, cluster=cluster),
+        precision,
+        threads,
+        shapes,
+        None,
+        keep_fp32,
+        values,
+        stream,
+        carry,
     )
     estimated = device.partition(":")[0] == "emulator"
     with explained(model, options):

@@ -139,6 +139,7 @@ class Entry:
             for statement in group:
                 lines = self._statement(statement)
                 purpose = self.placement.skippable.get(statement.writes[0].buffer) if statement.writes else None
+                lines = ["if (!resume) {", *lines, "}"] if statement in self.placement.starting else lines
                 yield from lines if purpose is None else [f"if (output[{purpose}]) {{", *lines, "}"]
             yield f"MARK({self.interface.stages[name]});"
 

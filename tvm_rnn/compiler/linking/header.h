@@ -28,7 +28,7 @@ $inputs
 typedef struct {
 $outputs
 } ${name}_outputs;
-
+$stream
 /* Bytes of scratch for one call, at any alignment, or 0 if the dimensions are refused. */
 size_t ${name}_workspace_size(const ${name}_dims *dims);
 

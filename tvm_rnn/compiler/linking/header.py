@@ -54,13 +54,27 @@ class CInterface:
             dims="\n".join(f"  int64_t {dim};" for dim in self.dims or ["unused"]),
             inputs=self._members("inputs", "const ") or "  const void *unused;",
             outputs=self._members("outputs", ""),
+            stream=self._stream(),
         )
 
+    def _stream(self) -> str:
+        if not (stream := self.manifest["stream"]):
+            return ""
+        lines = [
+            "/* A chunk is a multiple of STRIDE frames. Each output lags the whole sequence's by its DELAY, in its own",
+            " * frames, and so many are zero at first. */",
+            f"#define {self.name.upper()}_STRIDE {stream['stride']}",
+        ]
+        for field, lag in zip(self.fields["outputs"], stream["outputs"].values(), strict=True):
+            lines.append(f"#define {self.name.upper()}_DELAY_{field.upper()} {lag['delay']}")
+        return "\n".join(["", *lines, ""])
+
     def _members(self, side: str, qualifier: str) -> str:
-        lines = []
+        lines, carried = [], self.manifest["carry"].values() if side == "inputs" else self.manifest["carry"]
         for field, tensor in zip(self.fields[side], self.manifest[side], strict=True):
             shape = ", ".join(str(dim).replace("*", "x") for dim in tensor["shape"])
             note = ", optional" * bool(tensor.get("optional") or tensor.get("state"))
+            note += ", carried in the state" * (tensor["name"] in carried)
             comment = f"{c_text.string(tensor['name'])} [{c_text.string(shape)[1:-1]}]{note}"
             lines.append(f"  {qualifier}{c_text.type_name(tensor['dtype'])} *{field}; /* {comment} */")
         return "\n".join(lines)

@@ -36,7 +36,11 @@ class Interface:
         names = [state.name for state in states]
         if len(set(names)) < len(names):
             names = [f"{name}.{index}" for index, name in enumerate(names)]
-        used, needed = tidying.reached(graph, lambda node: node.operands), tidying.reached(graph, _beyond_first_call)
+        used, needed = (
+            tidying.reached(graph, lambda node: node.operands),
+            tidying.reached(graph, self._beyond_first_call),
+        )
+        lags = {name: lag._asdict() for name, lag in graph.lags.items()}
         inputs = [
             _tensor(spec.name, spec.shape, spec.tensor.dtype)
             | {"optional": spec.optional or spec.tensor not in used, "state": spec.tensor in used - needed}
@@ -50,6 +54,10 @@ class Interface:
             "states": [_tensor(name, *state.tensor.port) for name, state in zip(names, states, strict=True)],
             "backwards": self.backwards,
             "stages": list(self.stages),
+            "stream": {"inputs": graph.time, "outputs": lags, "stride": graph.stride} if lags else {},
+            "stream_warning": "",
+            "carry": graph.carry,
+            "likely_carry": {},
             "checks": [
                 {"name": call.label.name, "rule": rule, "limit": _described(call.sizes[-1]), "expected": expected}
                 for call, (rule, expected) in self.checks.items()
@@ -65,11 +73,11 @@ class Interface:
         pairs += [(dim, 2) for dim in packings if isinstance(dim, tirx.Var)]  # one sequence
         return [{"dim": text(dim), "equals": _described(size)} for dim, size in pairs]
 
-
-def _beyond_first_call(node: Node) -> Sequence[Tensor]:
-    """A node's operands, without those that only start a state."""
-    initial = [0] if isinstance(node.op, Resume) else [state.operand for state in node.op.states]
-    return [operand for number, operand in enumerate(node.operands) if number not in initial]
+    def _beyond_first_call(self, node: Node) -> Sequence[Tensor]:
+        """A node's operands, without those that only start a state."""
+        is_wired = self.program.graph.lags or self.program.graph.carry  # so any other layer starts afresh in each call
+        initial = [0] if isinstance(node.op, Resume) else [state.operand for state in node.op.states if not is_wired]
+        return [operand for number, operand in enumerate(node.operands) if number not in initial]
 
 
 def null_codes(manifest: dict[str, Any]) -> tuple[dict[int, int], int]:

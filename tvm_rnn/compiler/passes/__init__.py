@@ -1,15 +1,23 @@
 """Rewrites of a graph, each with one job, in the order that they run."""
 
-from tvm_rnn.compiler.passes import carrying, convolutions, epilogues, layout, pasting, products, tidying
+from collections.abc import Callable
+
+from tvm_rnn.compiler.passes import carrying, convolutions, epilogues, integers, layout, pasting, products, tidying
 from tvm_rnn.compiler.passes.loops import lifting
+from tvm_rnn.compiler.passes.streams import chunking
 from tvm_rnn.model.graph import Graph
 
-_PASSES = (
+# After these, what each node does with time is plain to see.
+_SIMPLIFYING = (
+    integers.to_reals,
     tidying.fold_constants,
     tidying.share_repeats,
     lifting.dismantle_loops,
-    carrying.carry_layers,
     convolutions.untranspose,
+)
+_OPTIMIZING = (
+    chunking.make_stream,
+    carrying.carry_layers,
     convolutions.to_layers,
     products.to_layers,
     layout.sink_transposes,
@@ -20,8 +28,16 @@ _PASSES = (
 )
 
 
+def simplify(graph: Graph) -> None:
+    _run(graph, *_SIMPLIFYING)
+
+
 def optimize(graph: Graph) -> None:
+    _run(graph, *_OPTIMIZING)
+
+
+def _run(graph: Graph, *steps: Callable[[Graph], None]) -> None:
     tidying.prune(graph)
-    for step in _PASSES:
+    for step in steps:
         step(graph)
         tidying.prune(graph)

@@ -1,11 +1,12 @@
-"""Makes every layer's vectors the states of a stream, in a model that has no states of its own."""
+"""Gives a stream its states: the outputs in `carry`, or else every layer's vectors, in a model that has none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tvm_rnn.compiler.passes.rewriting import again, rewrite
 from tvm_rnn.model import control
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.tensor import Block, Node, Tensor
+from tvm_rnn.runtime.stream import check_pairs
 
 
 def _outside_loops(block: Block) -> Iterator[Node]:
@@ -16,27 +17,52 @@ def _outside_loops(block: Block) -> Iterator[Node]:
             yield from (inner for arm in node.blocks for inner in _outside_loops(arm))
 
 
-def _has_states(graph: Graph) -> bool:
+def has_states(graph: Graph) -> bool:
     return any(isinstance(node.op, control.Resume) for node in graph.main.all_nodes())
+
+
+def layers(graph: Graph) -> list[Node]:
+    """Those that a stream would carry."""
+    is_wired = graph.lags or graph.carry or has_states(graph)
+    return (
+        [] if is_wired else [node for node in _outside_loops(graph.main) if node.op.states or node.op.backwards_in_time]
+    )
 
 
 def obstacles(graph: Graph) -> list[str]:
     """The layers that keep the model from streaming."""
-    layers = [] if _has_states(graph) else _outside_loops(graph.main)
-    return [node.label.name for node in layers if node.op.backwards_in_time]
+    return [node.label.name for node in layers(graph) if node.op.backwards_in_time]
+
+
+def carry_outputs(graph: Graph, carry: Mapping[str, str]) -> None:
+    """Each becomes an input's value in the next call."""
+    specs = {spec.name: spec for spec in graph.inputs}
+    check_pairs(carry, graph.outputs, specs)
+    with graph.inside(Block()) as start:
+        states = {specs[name].tensor: control.resume(name, specs[name].tensor) for name in carry.values()}
+    for node in graph.main.all_nodes():
+        node.operands = [states.get(x, x) for x in node.operands]
+    for block in graph.main.blocks():
+        block.results = [states.get(x, x) for x in block.results]
+    graph.main.nodes[:0] = start.nodes
+    graph.outputs = {name: states.get(x, x) for name, x in graph.outputs.items()}
+    for output, name in carry.items():
+        with graph.labelled(output, f"the output {output!r} carried to {name!r}"):
+            control.commit(states[specs[name].tensor], graph.outputs[output])
+    graph.inputs = [spec._replace(optional=True) if spec.name in carry.values() else spec for spec in graph.inputs]
+    graph.carry = dict(carry)
 
 
 def carry_layers(graph: Graph) -> None:
-    if _has_states(graph) or obstacles(graph):
+    if obstacles(graph) or not (carried := set(layers(graph))):
         return
-    layers = {node for node in _outside_loops(graph.main) if node.op.states}
-    names = {(node, state): f"{node.label.name}.{state.name}" for node in layers for state in node.op.states}
+    names = {(node, state): f"{node.label.name}.{state.name}" for node in carried for state in node.op.states}
     starts = {node.operands[state.operand].made_by(control.Start): name for (node, state), name in names.items()}
 
     def rule(node: Node) -> Tensor | list[Tensor] | None:
         if node in starts:
             return control.resume(starts[node], node.operands[0])
-        if node not in layers:
+        if node not in carried:
             return None
         operands = list(node.operands)
         for state in (state for state in node.op.states if not operands[state.operand].made_by(control.Resume)):

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tvm_rnn.compiler.passes.rewriting import rewrite
 from tvm_rnn.model import shaping
+from tvm_rnn.model.control import Resume
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.sizes import LONG, equals, product, typical
 from tvm_rnn.model.tensor import Node, Tensor
@@ -51,6 +52,8 @@ def _sunk(node: Node) -> Tensor | None:
         return _transposed(operands[0], op.order)
     if isinstance(op, Reshape):
         return _reshaped(operands[0], node.results[0].shape)
+    if isinstance(op, Concat) and any(x.made_by(Resume) for x in operands):
+        return None  # a stream's history is already in the order of the node that needs it
     laid_out = operands if isinstance(op, Map | Concat) else operands[:1]
     order = _usual_order(laid_out, node.results[0].ndim) if len(node.results) == 1 else None
     if order is None or (moved := _in_order(node, order)) is None:

@@ -1,10 +1,15 @@
 """What the passes share."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from tvm.ir import Expr
 
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.tensor import Block, Node, Tensor
+from tvm_rnn.ops.base import Op
 
 # Builds what is to replace a node's results, or gives None to keep the node.
 Rule = Callable[[Node], Tensor | Sequence[Tensor] | None]
@@ -39,3 +44,27 @@ def count_uses(graph: Graph) -> Counter[Tensor]:
 def again(graph: Graph, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     """The same node on other operands of the same shapes."""
     return graph.emit(node.op, operands, [result.port for result in node.results], node.sizes, node.blocks)
+
+
+def copy_node(graph: Graph, node: Node, copies: dict[Tensor, Tensor]) -> None:
+    """Adds a copy that reads `copies` in place of their originals, and notes its results there."""
+    blocks = []
+    for block in node.blocks:
+        with graph.inside(Block(block.parameters, requirements=list(block.requirements))) as copy:
+            for inner in block.nodes:
+                copy_node(graph, inner, copies)
+            copy.results = [copies.get(x, x) for x in block.results]
+        blocks.append(copy)
+    with graph.labelled(*node.label):
+        results = again(graph, replace(node, blocks=blocks), [copies.get(x, x) for x in node.operands])
+    copies.update(zip(node.results, results, strict=True))
+
+
+def expressions(value: Any) -> Iterator[Expr]:
+    """The free sizes within ops and lists."""
+    if isinstance(value, Expr):
+        yield value
+    elif isinstance(value, tuple | list):
+        yield from (found for part in value for found in expressions(part))
+    elif isinstance(value, Op) and is_dataclass(value):
+        yield from expressions([getattr(value, field.name) for field in fields(value)])

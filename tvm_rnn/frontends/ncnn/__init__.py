@@ -52,7 +52,7 @@ class NcnnModel(Model):
         }
         if specs | stated != specs:  # the file's sizes are only a hint, unless a layer needs them
             try:
-                self._trace(Graph(graph.shapes), specs)
+                self._trace(Graph(graph.shapes, time=graph.time), specs)
             except FreeSizeError:
                 specs |= {name: spec for name, spec in stated.items() if len(spec.shape) == len(specs[name].shape)}
         self._trace(graph, specs)
@@ -60,7 +60,7 @@ class NcnnModel(Model):
     def _trace(self, graph: Graph, specs: Mapping[str, inputs.Spec]) -> None:
         graph.is_quantised |= any(map(weights.is_int8, self.layers))
         declared: dict[str, Sequence[int | str]] = {
-            name: graph.shapes.get(name, spec.shape) for name, spec in specs.items()
+            name: graph.stated_shape(name) if name in graph.shapes else spec.shape for name, spec in specs.items()
         }
         blobs: dict[str, Tensor] = {}
         for name, shape in graph.declare(declared).items():

@@ -87,7 +87,7 @@ class OnnxModel(Model):
                 if name not in graph.shapes:
                     options = f"shapes={{{name!r}: [...]}}, or --shapes {name}=..."
                     raise Error(f"input {name!r} has no shape in the file: pass {options}")
-                declared[name] = list(graph.shapes[name])
+                declared[name] = graph.stated_shape(name)
         shapes = graph.declare(declared)
         inputs = {
             name: graph.input(name, shapes[name], dtype_of(kind.elem_type)) for name, kind in self._inputs.items()

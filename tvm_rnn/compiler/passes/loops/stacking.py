@@ -1,33 +1,24 @@
 """A loop being taken apart. What does not depend on its carried tensors can be computed for all passes at once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
-from tvm.ir import Expr
 
+from tvm_rnn.compiler.passes.rewriting import expressions
 from tvm_rnn.model import shaping
 from tvm_rnn.model.control import Loop
 from tvm_rnn.model.folding import sizes_in
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.sizes import equals, linear_in, mentions
 from tvm_rnn.model.tensor import Block, Node, Tensor, sources_of
-from tvm_rnn.ops.base import Carried, Formula, Op, Port
+from tvm_rnn.ops.base import Carried, Formula, Port
 from tvm_rnn.ops.elementwise import Map
 from tvm_rnn.ops.indices import Checked
 from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from tvm_rnn.ops.reductions import MatMul, Reduce
-
-
-def _expressions(value: Any) -> Iterator[Expr]:
-    if isinstance(value, Expr):
-        yield value
-    elif isinstance(value, tuple | list):
-        yield from (found for part in value for found in _expressions(part))
-    elif isinstance(value, Op) and is_dataclass(value):
-        yield from _expressions([getattr(value, field.name) for field in fields(value)])
 
 
 def is_reversed(x: Tensor) -> bool:
@@ -55,7 +46,7 @@ class Dismantling:
         self._move_out_invariants()
 
     def _varies(self, *values: Any) -> bool:
-        return any(mentions(size, self.op.counter) for size in _expressions(values))
+        return any(mentions(size, self.op.counter) for size in expressions(values))
 
     def is_invariant(self, x: Tensor) -> bool:
         is_symbolic = x.known is not None and x.array is None

@@ -1,0 +1,246 @@
+"""Follows time through a graph, and builds each node again for a chunk. The graph's own nodes are left as they are."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from tvm_rnn.compiler.passes.rewriting import copy_node, expressions
+from tvm_rnn.compiler.passes.streams import axes
+from tvm_rnn.compiler.passes.streams.clock import Clock, Timed
+from tvm_rnn.errors import Error
+from tvm_rnn.model import shaping
+from tvm_rnn.model.control import Start
+from tvm_rnn.model.sizes import cancelled, equals, mentions, product, simplified, substituted, variables
+from tvm_rnn.model.tensor import Node, Tensor
+from tvm_rnn.ops.base import Dim, Port, is_one, replaced
+from tvm_rnn.ops.indices import Checked
+from tvm_rnn.ops.movement import Broadcast, Count, Reshape, Slice, Transpose
+
+_AGE = 2**12 * 3**2 * 5**2 * 7**2  # a length that any usual stride divides
+NO_LENGTHS = "it gives the sequences' lengths, which a stream does not have: export the model without them"
+
+Results = Sequence[Timed | Tensor]  # a plain tensor has no time axis, and is for the frames so far
+Rule = Callable[["Walk", Node], Results | None]
+
+
+class WholeSequenceError(Error):
+    def __init__(self, reason: str = "it needs the whole sequence, so it cannot stream") -> None:
+        super().__init__(reason)
+
+
+class Walk:
+    def __init__(self, clock: Clock, lengths: Sequence[Dim], inputs: Mapping[Tensor, Timed], rule: Rule) -> None:
+        """`lengths` are those of the whole inputs. `rule` takes the nodes that mix frames."""
+        self.clock, self.graph, self.timed, self._rule = clock, clock.graph, dict(inputs), rule
+        self._time = [name for length in lengths for name in variables(length)]
+        self.is_fixed = not self._time
+        self.copies: dict[Tensor, Tensor] = {}  # of tensors with no time axis
+        self.so_far: dict[Tensor, int] = {}  # those of them that follow from the frames so far, with their delays
+        self._unknown: set[Tensor] = set()  # what depends on the length of the whole
+        self.over_time: set[Node] = set()  # the recurrent layers whose steps are frames
+
+    def depends_on_length(self, *values: Any) -> bool:
+        return any(mentions(size, name) for size in expressions(values) for name in self._time)
+
+    def growth(self, size: Dim) -> Dim:
+        """Over `_AGE` frames of the first input."""
+        return simplified(self._at(size, 2 * _AGE) - self._at(size, _AGE))
+
+    def _at(self, size: Dim, length: int) -> Dim:
+        return substituted(self.graph.facts.resolved(size), dict.fromkeys(self._time, length))
+
+    def rate(self, size: Dim) -> Fraction | None:
+        is_steady = isinstance(growth := self.growth(size), int) and growth > 0
+        return Fraction(growth, _AGE).limit_denominator(1 << 16) if is_steady else None
+
+    def number(self, size: Dim) -> int:
+        """The value of a size that must not grow, for a sequence of whole strides."""
+        if not equals(self.growth(size), 0):
+            raise WholeSequenceError
+        return self.graph.constant(self._at(size, _AGE)).numbers("a count of frames")[0]
+
+    def static(self, x: Tensor) -> Tensor:
+        """A tensor that all frames share."""
+        if x in self.timed or x in self.so_far or self._is_unknown(x):
+            raise WholeSequenceError
+        return self.copies.get(x, x)
+
+    def _is_unknown(self, x: Tensor) -> bool:
+        is_symbolic = x.known is not None and x.array is None
+        return x in self._unknown or self.depends_on_length(x.shape, x.sizes() if is_symbolic else ())
+
+    def result(self, x: Tensor) -> Timed | Tensor:
+        return self.timed.get(x) or (self.copies[x] if x in self.so_far else self.static(x))
+
+    def visit(self, node: Node) -> None:
+        with self.graph.labelled(*node.label):
+            if any(x in self.timed for x in node.reads()):
+                results = self._rule(self, node) or self._reshaped(node) or self.framewise(node)
+                delay = max(self.timed[x].delay for x in node.reads() if x in self.timed)
+            else:
+                results, delay = self._timeless(node), 0
+        for old, new in zip(node.results, results, strict=False):
+            if isinstance(new, Timed):
+                self.timed[old] = new
+            else:
+                self.copies[old], self.so_far[old] = new, max(delay, 0)
+
+    def _timeless(self, node: Node) -> Results:
+        reads, nodes = list(node.reads()), [node, *(inner for block in node.blocks for inner in block.all_nodes())]
+        if node.op == Checked("length") and self.depends_on_length(node.sizes) and not node.operands[0].is_from_sizes:
+            raise Error(NO_LENGTHS)
+        if source := self._source(node):
+            return [source]
+        if any(map(self._is_unknown, [*reads, *node.results])) or self.depends_on_length(
+            [n.op for n in nodes], node.sizes
+        ):
+            self._unknown.update(node.results)
+        else:
+            copy_node(self.graph, node, self.copies)
+            if delays := [self.so_far[x] for x in reads if x in self.so_far]:
+                self.so_far |= dict.fromkeys(node.results, max(delays))
+        return []
+
+    def _source(self, node: Node) -> Timed | None:
+        """Frames that are made from nothing: their own numbers, or one frame repeated."""
+        if not isinstance(node.op, Count | Broadcast) or any(
+            x in self.so_far or self._is_unknown(x) for x in node.operands
+        ):
+            return None
+        shape = node.results[0].shape
+        growing = [axis for axis, size in enumerate(shape) if self.depends_on_length(size)]
+        if len(growing) != 1 or not (rate := self.rate(shape[axis := growing[0]])):
+            return None
+        if isinstance(node.op, Count):
+            return Timed(self.clock.positions(rate), 0, rate)
+        shape[axis] = self.clock.frames(rate)
+        return Timed(self.graph.apply(Broadcast(), [self.static(node.operands[0])], shape), axis, rate)
+
+    def _one_frame(self, x: Tensor, axis: int) -> Tensor | None:
+        """Of a tensor that is the same all along an axis, such as a layer's initial zeros."""
+        shape, node = replaced(x.shape, axis, 1), x.node
+        if self.depends_on_length(shape):
+            return None
+        if x.array is not None:
+            first = x.array.take([0], axis) if x.array.size else None
+            return self.graph.constant(first) if first is not None and (x.array == first).all() else None
+        if not node or not isinstance(op := node.op, Broadcast | Reshape | Transpose | Slice | Start):
+            return None
+        (source,) = node.operands
+        if (
+            isinstance(op, Broadcast)
+            and source not in self.timed
+            and (axis < x.ndim - source.ndim or is_one(source.shape[axis - x.ndim]))
+        ):
+            return self.graph.apply(op, [self.static(source)], shape)
+        own, others = (label for label in axes.labels(node))
+        if isinstance(op, Reshape):
+            own, others = (
+                [product(t.shape[:n]) if not is_one(t.shape[n]) else None for n in range(t.ndim)] for t in (source, x)
+            )
+        for place, size in enumerate(source.shape):
+            if (
+                own[place] is not None
+                and others[axis] is not None
+                and equals(size, x.shape[axis])
+                and equals(own[place], others[axis])
+            ):
+                frame = self._one_frame(source, place)
+                return frame and self.graph.apply(op, [frame], shape)
+        return None
+
+    def aligned(self, node: Node, least: int | None = None) -> tuple[Timed, Hashable, list[Timed | Tensor]]:
+        """The operand that sets the pace, the label of time, and each operand: as late as that, or as one frame."""
+        labelled = list(zip(node.operands, axes.labels(node), strict=False))
+        found = {own[self.timed[x].axis] for x, own in labelled if x in self.timed}
+        if len(found) != 1 or (label := found.pop()) is None:
+            if node.blocks:
+                raise Error("a stream cannot follow time into a branch, or a loop over another axis: see `values`")
+            raise WholeSequenceError
+        places = [list(own).index(label) if label in own else None for _, own in labelled]
+        frames = [
+            None if axis is None else self._one_frame(x, axis) for x, axis in zip(node.operands, places, strict=True)
+        ]
+        timed = [self.timed[x] for x, frame in zip(node.operands, frames, strict=True) if x in self.timed and not frame]
+        if not timed:  # a source is all there is
+            timed, frames = [self.timed[x] for x in node.operands if x in self.timed], [None] * len(frames)
+        pace = max(timed, key=lambda x: x.delay)
+        if not all(x.rate == pace.rate and equals(x.outer, pace.outer) and equals(x.inner, pace.inner) for x in timed):
+            raise WholeSequenceError("it joins sequences of different rates, so it cannot stream")
+        pace = pace if least is None else self.clock.delayed(pace, least)
+        operands: list[Timed | Tensor] = []
+        for x, axis, frame in zip(node.operands, places, frames, strict=True):
+            if frame or x not in self.timed:
+                operands.append(frame or self.static(x))
+                if not frame and axis is not None and not is_one(x.shape[axis]):
+                    raise WholeSequenceError(
+                        "it takes a tensor that is as long as the whole sequence: is that an input to name in `stream`?"
+                    )
+            else:
+                operands.append(self.clock.delayed(self.timed[x], pace.delay))
+        return pace, label, operands
+
+    def spread(
+        self, node: Node, label: Hashable, operands: Sequence[Timed | Tensor], size: Dim, head: bool = False
+    ) -> list[Tensor]:
+        """The operands for so many positions along the label's axis."""
+        tensors = []
+        for old, x, own in zip(node.operands, operands, axes.labels(node), strict=False):
+            if isinstance(x, Timed):
+                x = x.head if head and x.head else x.chunk
+            elif label in own and not is_one(old.shape[axis := list(own).index(label)]):
+                x = shaping.broadcast(x, replaced(x.shape, axis, size))
+            tensors.append(x)
+        return tensors
+
+    def framewise(self, node: Node) -> list[Timed]:
+        pace, label, operands = self.aligned(node)
+        places = [list(own).index(label) for own in axes.labels(node)[len(node.operands) :]]
+        if isinstance(node.op, Checked) and isinstance(operands[0], Timed):
+            operands[0] = self.clock.masked(operands[0], int(node.op.rule == "divisor"))
+        shapes = [replaced(y.shape, axis, 1) for y, axis in zip(node.results, places, strict=True)]
+        if self.depends_on_length(node.op, shapes):
+            raise WholeSequenceError
+
+        def built(frames: Dim, head: bool) -> list[Tensor]:
+            size = simplified(pace.outer * frames * pace.inner)
+            tensors = self.spread(node, label, operands, size, head)
+            ports = [Port(replaced(y.shape, axis, size), y.dtype) for y, axis in zip(node.results, places, strict=True)]
+            if self.depends_on_length(sizes := axes.sizes(node, tensors[0])):
+                raise WholeSequenceError
+            return self.graph.emit(node.op, tensors, ports, sizes)
+
+        chunks = built(self.clock.frames(pace.rate), head=False)
+        heads = built(-pace.delay, head=True) if pace.head else [None] * len(chunks)
+        return [pace._replace(chunk=c, axis=axis, head=h) for c, axis, h in zip(chunks, places, heads, strict=True)]
+
+    def _reshaped(self, node: Node) -> list[Timed] | None:
+        """Time goes to the first new axis that reaches beyond what lay before it. Frames may be split or joined."""
+        if not isinstance(node.op, Reshape):
+            return None
+        x, old, new = self.timed[node.operands[0]], node.operands[0].shape, node.results[0].shape
+        before, after = [*old[: x.axis], x.outer], [x.inner, *old[x.axis + 1 :]]
+        axis = next((n for n in range(len(new)) if not is_one(cancelled(before, new[: n + 1])[1])), None)
+        if axis is None or self.depends_on_length(replaced(new, axis, 1)):
+            raise WholeSequenceError
+        outer, (inner, joined) = cancelled(before, new[:axis])[0], cancelled(after, new[axis + 1 :])
+        if not isinstance(joined, int) or (self.is_fixed and not is_one(cancelled([new[axis]], [outer])[1])):
+            raise WholeSequenceError
+        ratio, inner = (Fraction(inner, joined), 1) if isinstance(inner, int) else (Fraction(1, joined), inner)
+        x = self.clock.delayed(x, -(-x.delay // joined) * joined)
+        rate, delay = x.rate * ratio, int(x.delay * ratio)
+
+        def built(tensor: Tensor, frames: Dim) -> Tensor:
+            return shaping.reshape(tensor, replaced(new, axis, simplified(outer * frames * inner)))
+
+        return [
+            Timed(
+                built(x.chunk, self.clock.frames(rate)),
+                axis,
+                rate,
+                delay,
+                x.head and built(x.head, -delay),
+                outer,
+                inner,
+            )
+        ]
