@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tvm_rnn.ops.base import Operator
 from tvm_rnn.ops.convolution import Convolution
 from tvm_rnn.ops.decoding import Viterbi
 from tvm_rnn.ops.fourier import Fourier
 from tvm_rnn.ops.indices import Checked, StepOrder
-from tvm_rnn.ops.linear import Lookup
+from tvm_rnn.ops.linear import Linear, Lookup
 from tvm_rnn.ops.recurrent import Recurrent
 from tvm_rnn.ops.serial import Ranking, RunningSum, Scatter
 from tvm_rnn.schedules import convolution, decoding, embedding, fourier, indices, serial, time_loop
@@ -34,12 +36,19 @@ def schedule(operator: Operator, signature: Signature, settings: Settings, funct
     return _SCHEDULES[type(operator)](operator, signature, settings, functions)
 
 
+def _products(operator: Operator) -> list[Linear]:
+    if isinstance(operator, Recurrent):
+        return [dense for cell in operator.cells for dense in (cell.input, *(p.dense for p in cell.phases())) if dense]
+    if isinstance(operator, Lookup):
+        return [Linear(operator.table, operator.bias)]
+    return [operator.dense] if isinstance(operator, Convolution) else []
+
+
+def weights(operator: Operator) -> list[np.ndarray]:
+    return [array for dense in _products(operator) for array in (dense.weight, dense.bias) if array is not None]
+
+
 def is_int8(operator: Operator) -> bool:
     """Whether int8 holds all of a layer's matrices as they are."""
-    if isinstance(operator, Lookup):
-        return fits_int8(operator.table) or shifted_table(operator.table) is not None
-    if isinstance(operator, Recurrent):
-        products = [cell.input for cell in operator.cells if cell.input]
-        products += [phase.dense for cell in operator.cells for phase in cell.phases()]
-        return all(fits_int8(product.weight) for product in products)
-    return isinstance(operator, Convolution) and fits_int8(operator.dense.weight)
+    is_shifted = isinstance(operator, Lookup) and shifted_table(operator.table) is not None
+    return is_shifted or all(fits_int8(dense.weight) for dense in _products(operator))

@@ -1,6 +1,7 @@
 """The one matrix product: packs constant weights into panels, and walks them with register tiles."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from tvm_rnn.ops import linear
 from tvm_rnn.ops.epilogue import Epilogue
 from tvm_rnn.schedules.conversion import Conversion
 from tvm_rnn.schedules.families import choose_family
+from tvm_rnn.schedules.ordering import PIPELINES
 from tvm_rnn.schedules.packing import Panel
 from tvm_rnn.schedules.precision import block_size, pad, rounded
 from tvm_rnn.schedules.routine import Arena, Functions, Index, Pointer, Routine, ceil_div, round_up, select
@@ -22,6 +24,16 @@ def worth_a_thread(settings: Settings) -> int:
     """The multiply-adds below which waking another core costs more than it saves."""
     usual, others = 200_000, (50_000, 800_000, 3_200_000)
     return settings.choices.pick("threads_from", usual, others) if settings.threads > 1 else usual
+
+
+def _with_loads(settings: Settings) -> Machine:
+    """Any aarch64 core can run the order and the width of loads that suit another."""
+    machine = settings.machine
+    return (
+        replace(machine, pipeline=settings.choices.pick("loads", machine.pipeline, list(PIPELINES)))
+        if machine.is_aarch64
+        else machine
+    )
 
 
 def lanes_for(width: int, machine: Machine) -> int:
@@ -54,7 +66,7 @@ class Product:
         gates: int = 1,
         sets: int = 1,
     ) -> None:
-        self.machine, self.rows = settings.machine, rows
+        self.machine, self.rows = _with_loads(settings), rows
         outputs, self.inputs = len(dense.weight) // sets, dense.weight.shape[1]
         self.lanes = lanes_for(outputs // gates, self.machine)
         self.gate_width = round_up(outputs // gates, self.lanes)

@@ -27,7 +27,7 @@ class Choosing:
         self._options = Options(targets.resolve(TARGETS[device]), **options)
         self._program = pipeline.program_of(model, self._options)
         default = pipeline.schedule(self._program, self._options, []).scheduled
-        self.space, self._workload = default.spaces[0], default.layers[0]["workload"]
+        self.space, self._workload = default.choices[self._program.calls[-1]].space, default.layers[0]["workload"]
 
     def compile(self, choices, path):
         record = records.Record(self._workload, choices, "measured", 1, 1, final=True)

@@ -19,12 +19,12 @@ def write(path, text, opset=17, seed=0, **weights):
     return path
 
 
-def gru_and_dense(path, seed=0):
-    text = """(float[T, 1, 10] x) => (float[T, 1, 1, 7] y) {
-        [gru] h = GRU<hidden_size = 24, linear_before_reset = 1>(x, W, R)
+def gru_and_dense(path, seed=0, hidden=24):
+    text = f"""(float[T, 1, 10] x) => (float[T, 1, 1, 7] y) {{
+        [gru] h = GRU<hidden_size = {hidden}, linear_before_reset = 1>(x, W, R)
         [head] y = MatMul(h, D)
-    }"""
-    return write(path, text, seed=seed, W=(1, 72, 10), R=(1, 72, 24), D=(24, 7))
+    }}"""
+    return write(path, text, seed=seed, W=(1, 3 * hidden, 10), R=(1, 3 * hidden, hidden), D=(hidden, 7))
 
 
 def random_inputs(model, seed=0, **dims):

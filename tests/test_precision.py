@@ -6,13 +6,13 @@ from importlib import metadata
 import native
 import numpy as np
 import pytest
-import speech
 from conftest import TARGETS
 from reference import Layer, assert_close
 from test_compat import case
 from tvm import tirx
 
 import tvm_rnn
+from benchmarks import speech
 from tvm_rnn import layers
 from tvm_rnn.cli.demo import Pronouncer
 from tvm_rnn.schedules.families import choose_family

@@ -8,12 +8,12 @@ from pathlib import Path
 import flatbuffers
 import numpy as np
 import pytest
-import speech
 from ai_edge_litert import schema_py_generated as schema
 from PIL import Image
 from reference import assert_close
 
 import tvm_rnn
+from benchmarks import speech
 
 
 def check_stream(model, net, frames, carry):

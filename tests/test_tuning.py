@@ -9,16 +9,18 @@ import boards
 import numpy as np
 import onnx_models
 import pytest
+import torch
 from reference import Layer, assert_close
 
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.compiler import records
-from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import library
-from tvm_rnn.target import targets, toolchain
-from tvm_rnn.tuning import measure, tuner
-from tvm_rnn.tuning.tasks import Task, tasks_of
+from tvm_rnn.target import toolchain
+from tvm_rnn.tuning import measure
+from tvm_rnn.tuning.search import Search
+from tvm_rnn.tuning.tasks import Task
+from tvm_rnn.tuning.whole import Whole
 
 GRU = Layer("GRU", 10, 24)
 SHAPES = {"x": (8, 1, 10)}
@@ -58,12 +60,15 @@ def test_the_last_comparison_decides_and_not_a_lucky_trial(again, winner, tmp_pa
     model, made = layers.Embedding(np.ones((3, 40))), {}
     vectors = {1: 2, 2: 1, 3: 4}
 
-    def compile(task, choices, path):
-        made[path] = next(number for number in vectors if vectors[number] == choices.get("vectors", 2))
+    def compile(task, prepared, path):
+        (layer,) = prepared.scheduled.layers
+        made[path] = next(number for number in vectors if vectors[number] == layer["choices"]["vectors"])
         return path
 
     def compare(board, task, default, candidate, rounds):
-        return ({2: 0.5, 3: 0.8} if rounds == tuner._TRIAL_ROUNDS else again)[made[candidate]], 1.0
+        if isinstance(task, Whole):
+            return 0.9, 1.0
+        return ({2: 0.5, 3: 0.8} if rounds == measure.TRIAL_ROUNDS else again)[made[candidate]], 1.0
 
     with monkeypatch.context() as scripted:
         scripted.setattr(Task, "compile", compile)
@@ -75,14 +80,50 @@ def test_the_last_comparison_decides_and_not_a_lucky_trial(again, winner, tmp_pa
     assert schedules(model, tmp_path / "m.so", log=tmp_path) == [("measured", {"vectors": vectors[winner]})]
 
 
+def test_a_winner_that_loses_in_the_whole_model_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure.Board, "compare", lambda _, task, *a, **k: (2 if isinstance(task, Whole) else 0.5, 1))
+    (result,) = tvm_rnn.tune(layers.Embedding(np.ones((3, 40))), seconds=200, log=tmp_path)
+    assert 0.5 in result["trials"]
+    assert (result["choices"], result["model"]["after"]) == ({"vectors": 2}, result["model"]["before"])
+
+
+def test_a_search_finds_the_best_of_many_choices():
+    """Among 8 to the power of 6 candidates, from the worst, with every option's cost its own."""
+    rng, search = np.random.default_rng(0), Search(seed=0)
+    costs = {name: [0.5, *rng.permutation(np.linspace(0, 0.3, 7))] for name in "abcdef"}
+    search.widen({name: range(8) for name in costs})
+    choices, tried = dict.fromkeys(costs, 0), []
+    for _ in range(100):
+        tried.append(sum(costs[name][option] for name, option in choices.items()))
+        search.tell(choices, np.exp(tried[-1] - tried[0]))
+        choices = search.propose()
+    assert min(tried) == 0
+
+
+def test_fused_kernels_and_convolutions_are_searched(tmp_path):
+    class Net(torch.nn.Conv1d):
+        def forward(self, x):
+            return (super().forward(x).sin() * x).cos().softmax(1)
+
+    x, path = torch.rand(1, 16, 200), tmp_path / "m.so"
+    net = Net(16, 16, 3, padding=1).eval()
+    model, options = tvm_rnn.from_torch(net, (x,)), {"shapes": {"x": x.shape}, "log": tmp_path}
+    (convolution,) = tvm_rnn.tune(model, seconds=6, **options)
+    assert convolution["choices"] and any(kernel["choices"] for kernel in convolution["model"]["fused"])
+    untuned = tvm_rnn.build(model, path, **options).read_bytes()
+    for record in (record for record in records.read(tmp_path) if record.final and "vectors" in record.choices):
+        records.append(tmp_path, record._replace(choices={"vectors": 1 + (record.choices["vectors"] == 1)}))
+    assert tvm_rnn.build(model, path, **options).read_bytes() != untuned
+    (y,) = tvm_rnn.load(path).run({"x": x.numpy()}).values()
+    np.testing.assert_allclose(y, net(x).detach(), atol=1e-6)
+
+
 def test_keep_fp32_names_one_of_several_layers(tmp_path):
     model, options = tvm_rnn.read(onnx_models.gru_and_dense(tmp_path / "m.onnx")), {"precision": "int8"}
     with pytest.raises(tvm_rnn.Error, match="keep_fp32: expected one of gru, head, found 'tail'"):
         tvm_rnn.tune(model, seconds=0.1, keep_fp32=["tail"], log=tmp_path, **options)
-    for task in tasks_of(model, Options(targets.resolve("host"), keep_fp32=["head"], **options)):
-        task.prepare()
-        assert task.manifest["layers"][0]["workload"]["precision"] == {"gru": "int8", "head": "fp32"}[task.name]
-    tvm_rnn.tune(model, seconds=0.1, keep_fp32=["head"], log=tmp_path, **options)
+    results = tvm_rnn.tune(model, seconds=4, keep_fp32=["head"], log=tmp_path, **options)
+    assert {result["name"]: result["precision"] for result in results} == {"gru": "int8", "head": "fp32"}
     assert schedules(model, tmp_path / "m.so", keep_fp32=["head"], log=tmp_path, **options)[0][0] == "measured"
 
 
@@ -162,8 +203,8 @@ def test_candidates_that_crash_hang_or_are_wrong_are_rejected(tmp_path, monkeypa
         ["return OK;", "for (;;) {}", "__builtin_trap();"],
     )
 
-    def compile_with_fault(task, choices, path):
-        fault = faults.pop() if choices and faults else ""
+    def compile_with_fault(task, prepared, path):
+        fault = faults.pop() if path.name != "0.so" and faults else ""  # the first is the default
 
         def link(source, *arguments):
             source.write_text(
@@ -171,8 +212,9 @@ def test_candidates_that_crash_hang_or_are_wrong_are_rejected(tmp_path, monkeypa
             )
             return real_link(source, *arguments)
 
-        monkeypatch.setattr(toolchain, "link_freestanding", link)
-        return real_compile(task, choices, path)
+        with monkeypatch.context() as faulty:
+            faulty.setattr(toolchain, "link_freestanding", link)
+            return real_compile(task, prepared, path)
 
     monkeypatch.setattr(Task, "compile", compile_with_fault)
     monkeypatch.setattr(measure, "_LEAST_PATIENCE", 1)
@@ -230,7 +272,8 @@ def test_every_command_works_on_a_remote_aarch64_board(board, tmp_path, monkeypa
     printed = capsys.readouterr()
     assert "target: cortex-a72" in printed.err
     assert "emulated" in printed.err
-    assert library.read(tmp_path / "m.so").manifest["layers"][0]["schedule"] == "measured"
+    assert library.read(tmp_path / "m.so").manifest["layers"][0]["schedule"] == "estimated"
+    assert {record.origin for record in records.read(tmp_path / "tuning_logs")} == {"estimated"}
 
 
 def test_a_tracker_that_is_down_gets_one_message(tmp_path):

@@ -13,7 +13,7 @@ from tvm_rnn.files import frontend_of
 
 def check_outputs(command: str, options: Mapping[str, Any]) -> None:
     outputs = [options[name] for name in ("output", "plot") if options.get(name)]
-    if command == "build":
+    if command in ("build", "tune") and options["output"]:
         outputs.append(_beside(options["output"], ".h"))
     for output in outputs:
         # A path may lead through a folder that is yet to be made, and out again.

@@ -36,7 +36,7 @@ def _with_lists_ended(words: Sequence[str], files: int) -> list[str]:
             files -= len(words) - place - 1
             break
         if word.startswith("-") and word != "-":
-            option = word if word in ("-o", "--output", *_ARGUMENTS) and word not in _FLAGS else ""
+            option = word if word in ("-o", "--output", "--inputs", *_ARGUMENTS) and word not in _FLAGS else ""
         elif _ARGUMENTS.get(option, {}).get("nargs"):
             lists[place] = option
         elif option:
@@ -99,8 +99,11 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "file": {"metavar": "LIB-or-MODEL"},
     "words": {"metavar": "WORD", "nargs": "*"},
     "-o --output": {"required": True, "metavar": "PATH", "help": "the file to write"},
+    "--output -o": {"metavar": "LIB", "help": "also builds this library, and verifies it on the device"},
     "--target": {"help": "host, aarch64, an LLVM core name or a TVM target (default: the device's, or host)"},
-    "--precision": {"help": "of the weights: fp32, fp16 or int8 (default: fp32, but int8 weights stay int8)"},
+    "--precision": {
+        "help": "of the weights: fp32, fp16, int8, or auto as tuned (default: fp32, but int8 weights stay int8)"
+    },
     "--keep-fp32": {
         **_MANY,
         "metavar": "LAYER",
@@ -117,6 +120,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--seconds": {"type": float, "default": 120, "help": "the budget for the whole command (default: 120)"},
     "--plot": {"metavar": "IMAGE", "help": "also draws a chart"},
     "--input": {"metavar": "IN.npz", "help": "arrays by input name, or an .npy file for a model with one input"},
+    "--input --inputs": {"metavar": "IN.npz", "help": "to measure errors and times on"},
     "--tolerance": {"type": float, "help": "the largest error that passes"},
     "--carry": {
         **_MANY,
@@ -156,7 +160,7 @@ _COMPILING = (
 MAPPINGS = "shapes", "values", "stream", "carry"  # options that the commands take as dicts
 _COMMANDS = {
     "demo.demo": ("Pronounce words with a pretrained GRU on aarch64", "words", "--device"),
-    "compiling.build": (
+    "building.build": (
         "Compile a model into a library and a C header",
         "model",
         "-o --output",
@@ -165,12 +169,17 @@ _COMMANDS = {
         "--os",
         "--device",
     ),
-    "compiling.tune": (
-        "Search for faster schedules on a device",
+    "tuning.tune": (
+        "Search for faster schedules and precisions on a device",
         "model",
         "--device",
         "--seconds",
         *_COMPILING,
+        "--outputs",
+        "--os",
+        "--tolerance",
+        "--input --inputs",
+        "--output -o",
         "--cluster",
         "--plot",
     ),

@@ -1,7 +1,6 @@
 """`run`, and the inputs that commands read or make up."""
 
 import io
-import math
 import sys
 import warnings
 import zipfile
@@ -13,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tvm_rnn import limits, loading
+from tvm_rnn import loading
 from tvm_rnn.cli.report import Report, table
-from tvm_rnn.errors import Error, mismatch, one_of
+from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.files import check_replaceable, replace_files
 from tvm_rnn.runtime import library as library_format
-from tvm_rnn.runtime.inputs import free_sizes
+from tvm_rnn.runtime import samples
 
 _UNNAMED = "arr_0"  # as np.savez calls it
 
@@ -50,31 +49,8 @@ def named(
 
 
 def made_up_inputs(manifest: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Floats from 0 to 1, valid ids and full lengths, with a batch of 1 and 16 of any other free dimension."""
-    specs, rng = manifest["inputs"], np.random.default_rng(0)
-    for name in set(shapes) - {spec["name"] for spec in specs}:
-        raise mismatch("an input name in shapes", one_of(spec["name"] for spec in specs), repr(name))
-    sizes, axes = free_sizes(specs, shapes), manifest["stream"].get("inputs", {})
-    time = [spec["shape"][axes[spec["name"]]] for spec in specs if spec["name"] in axes]
-    for dim in manifest["dims"]:
-        implied = (sizes.get(rule["equals"], rule["equals"]) for rule in manifest["implied"] if rule["dim"] == dim)
-        usual = 1 if "batch" in dim.lower() else 16 * manifest["stream"].get("stride", 1) if dim in time else 16
-        sizes.setdefault(dim, next((size for size in implied if isinstance(size, int)), usual))
-    rules = {check["name"]: (check["rule"], sizes.get(check["limit"], check["limit"])) for check in manifest["checks"]}
-
-    def values(name: str, shape: list[int], dtype: str) -> np.ndarray:
-        limits.check(f"the elements of input {name!r}", math.prod(shape), limits.TENSOR_ELEMENTS)
-        rule, limit = rules.get(name, ("index", 2))
-        limit = limit if isinstance(limit, int) else 1
-        if rule == "offsets":
-            return np.linspace(0, limit, shape[0])
-        if rule in ("length", "divisor"):
-            return np.full(shape, limit or 1)
-        return rng.random(shape) if "float" in dtype else rng.integers(max(limit, 1), size=shape)
-
-    needed = [(s["name"], [sizes.get(dim, dim) for dim in s["shape"]], s["dtype"]) for s in specs if not s["optional"]]
-    arrays = {name: values(name, shape, dtype).astype(dtype) for name, shape, dtype in needed}
-    print("made-up inputs: " + ", ".join(f"{name} {shape}" for name, shape, _ in needed), file=sys.stderr)
+    arrays = samples.made_up(manifest, shapes)
+    print("made-up inputs: " + ", ".join(f"{name} {list(x.shape)}" for name, x in arrays.items()), file=sys.stderr)
     return arrays
 
 

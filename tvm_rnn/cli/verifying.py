@@ -14,7 +14,7 @@ from tvm_rnn.cli.running import made_up_inputs, named, read_arrays
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.files import scratch_folder
 from tvm_rnn.model.source import Model
-from tvm_rnn.runtime import chunks
+from tvm_rnn.runtime import chunks, samples
 from tvm_rnn.runtime import library as library_format
 from tvm_rnn.runtime.inputs import all_sizes, checked_inputs
 
@@ -84,13 +84,12 @@ def _calls(
     manifest: Mapping[str, Any], given: Arrays | None, carry: dict[str, str]
 ) -> tuple[list[Arrays], dict[str, str]]:
     """And what passes between them. A library's own `carry` applies to made-up inputs and to stacked frames."""
-    ranks = {spec["name"]: len(spec["shape"]) for spec in manifest["inputs"]}
     if given is None:
         calls, carry = [made_up_inputs(manifest, {})] * (_MADE_UP_CALLS if manifest["carry"] else 1), manifest["carry"]
     else:
         given = named(given, manifest, carry.values())
-        carry = carry or (manifest["carry"] if any(x.ndim - 1 == ranks.get(key) for key, x in given.items()) else {})
-        calls = _frames(given) if carry else [given]
+        carry = carry or (manifest["carry"] if samples.are_stacked(manifest, given) else {})
+        calls = samples.frames(given) if carry else [given]
     return [checked_inputs(manifest["inputs"], call, carry.values()) for call in calls], carry
 
 
@@ -138,13 +137,6 @@ def _without_delays(manifest: Mapping[str, Any], found: Arrays, expected: Arrays
         elif not lag["delay"]:
             ours[name], theirs[name] = found[name], expected[name]
     return [ours], [theirs]
-
-
-def _frames(arrays: Arrays) -> list[Arrays]:
-    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
-    if len(set(counts.values())) != 1 or not all(counts.values()):
-        raise mismatch("the first axis of the inputs", "the same number of frames in each", counts)
-    return [dict(zip(arrays, frame, strict=True)) for frame in zip(*arrays.values(), strict=True)]
 
 
 def _reference(model: Model, manifest: Mapping[str, Any]) -> tuple[str, Callable[[Arrays], Arrays]]:

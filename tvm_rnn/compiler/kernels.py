@@ -1,16 +1,20 @@
 """Schedules every call of a program, with the tuning record that fits it or else the defaults."""
 
+import hashlib
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tvm_rnn.compiler import formulas, records
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.compiler.program import Buffer, FusedCall, OperatorCall, Program, Statement
 from tvm_rnn.errors import Error, mismatch, one_of
-from tvm_rnn.model.sizes import simplified
+from tvm_rnn.model.sizes import LONG, simplified
 from tvm_rnn.ops.base import Shape, TuningKey
 from tvm_rnn.schedules import operators
 from tvm_rnn.schedules.routine import Arena, Functions, Signature
@@ -35,21 +39,55 @@ class Scheduled:
     functions: Functions = field(default_factory=Functions)
     invocations: dict[Statement, Invocation] = field(default_factory=dict)
     layers: list[dict[str, Any]] = field(default_factory=list)  # what `inspect` reports
-    spaces: list[Mapping[str, Sequence[int | str]]] = field(default_factory=list)  # each layer's options
+    choices: dict[Statement, Choices] = field(default_factory=dict)
 
 
-def workloads(program: Program, options: Options) -> dict[OperatorCall, records.Workload]:
-    """The key of the tuning records of each call that has anything to tune."""
-    keys = {call: key for call in program.calls if (key := call.operator.tuning_key)}
+def _layers(program: Program) -> dict[OperatorCall, TuningKey]:
+    return {call: key for call in program.calls if (key := call.operator.tuning_key)}
+
+
+def narrowable(program: Program) -> list[str]:
+    return list(dict.fromkeys(call.label.name for call, key in _layers(program).items() if key.narrows))
+
+
+def precision_key(program: Program, options: Options) -> records.Workload:
+    """Of the record that chooses each layer's precision, which holds for these weights only."""
+    digest = hashlib.sha256()
+    for call in _layers(program):
+        digest.update(call.label.name.encode(errors="replace"))
+        for array in operators.weights(call.operator):
+            digest.update(np.ascontiguousarray(array).data)
+    return {"operator": "precisions", "weights": digest.hexdigest()[:32], "core": options.target.core}
+
+
+def workloads(program: Program, options: Options) -> dict[Statement, records.Workload]:
+    """The key of the tuning records of each kernel that may have anything to tune."""
+    keys = _layers(program)
     kept = _kept_in_fp32(keys, options.keep_fp32)
 
     def precision(call: OperatorCall) -> str:
         if call.label.name in kept or not keys[call].narrows:
             return "fp32"
+        if options.precisions is not None:
+            return options.precisions.get(call.label.name, "fp32")
         is_int8 = not options.precision and program.graph.is_quantised and operators.is_int8(call.operator)
         return options.precision or ("int8" if is_int8 else "fp32")
 
-    return {call: _workload(call, key, precision(call), options) for call, key in keys.items()}
+    layers = {call: _workload(call, key, precision(call), options) for call, key in keys.items()}
+    fused = {call: _fused_workload(call, options) for call in program.walk() if isinstance(call, FusedCall)}
+    return dict([*layers.items(), *fused.items()])
+
+
+def _fused_workload(call: FusedCall, options: Options) -> records.Workload:
+    """Its widths are the shapes of its result and its largest source, with 0 for a free size."""
+    shapes = [[size if isinstance(size, int) else 0 for size in x.shape] for x in (call.value, *call.sources)]
+    functions = sorted(getattr(node.op, "function", type(node.op).__name__.lower()) for node in call.nodes)
+    return {
+        "operator": f"fused {' '.join(functions)}",
+        "widths": [shapes[0], max(shapes[1:], key=lambda shape: math.prod(n or LONG for n in shape), default=[])],
+        "precision": "fp32",
+        "core": options.target.core,
+    }
 
 
 def _workload(call: OperatorCall, key: TuningKey, precision: str, options: Options) -> records.Workload:
@@ -84,31 +122,30 @@ def _kept_in_fp32(keys: Mapping[OperatorCall, TuningKey], given: Sequence[str]) 
 
 def schedule(program: Program, options: Options, logs: Logs) -> Scheduled:
     result, keys = Scheduled(), workloads(program, options)
-    for statement in program.walk():
-        if isinstance(statement, OperatorCall):
-            result.invocations[statement] = _operator(statement, keys.get(statement), options, logs, result)
-        elif isinstance(statement, FusedCall):
-            function, sizes = formulas.kernel(statement, options.target.machine, Choices())
-            result.invocations[statement] = Invocation(result.functions.add("fused", function, True).name_hint, sizes)
+    for call in (statement for statement in program.walk() if isinstance(statement, OperatorCall | FusedCall)):
+        name, key = call.label.name, keys.get(call)
+        record = next(filter(None, (records.best(log, key) for log in logs)), None) if key else None
+        choices = result.choices[call] = Choices(record.choices if record else {})
+        if isinstance(call, FusedCall):
+            function, sizes = formulas.kernel(call, options.target.machine, choices)
+            result.invocations[call] = Invocation(result.functions.add("fused", function, True).name_hint, sizes)
+            continue
+        settings = Settings(options.target.machine, key["precision"] if key else "fp32", options.threads, choices)
+        result.invocations[call] = _operator(call, settings, result.functions)
+        if stale := [choice for choice, made in choices.made.items() if choices.given.get(choice, made) != made]:
+            warnings.warn(f"{name}: its record's {', '.join(stale)} no longer applies: tune again", stacklevel=2)
+        if key and (own := call.operator.tuning_key):
+            origin = record.origin if record else "default"
+            result.layers.append(
+                {"name": name, "workload": key, "schedule": origin, "choices": choices.made, "work": own.work}
+            )
     return result
 
 
-def _operator(
-    call: OperatorCall, key: records.Workload | None, options: Options, logs: Logs, result: Scheduled
-) -> Invocation:
-    name = call.label.name
-    record = next(filter(None, (records.best(log, key) for log in logs)), None) if key else None
-    choices = Choices(record.choices if record else {})
-    settings = Settings(options.target.machine, key["precision"] if key else "fp32", options.threads, choices)
+def _operator(call: OperatorCall, settings: Settings, functions: Functions) -> Invocation:
     try:
-        kernel = operators.schedule(call.operator, Signature(call.outputs, call.sizes), settings, result.functions)
+        kernel = operators.schedule(call.operator, Signature(call.outputs, call.sizes), settings, functions)
     except Error as error:
-        raise Error(f"{name}: {error}") from None
-    if stale := [choice for choice, made in choices.made.items() if choices.given.get(choice, made) != made]:
-        warnings.warn(f"{name}: its record's {', '.join(stale)} no longer applies: tune again", stacklevel=2)
-    if key:
-        origin = record.origin if record else "default"
-        result.layers.append({"name": name, "workload": key, "schedule": origin, "choices": choices.made})
-        result.spaces.append(choices.space)
-    symbol = result.functions.add("kernel", kernel.function, exported=True).name_hint
+        raise Error(f"{call.label.name}: {error}") from None
+    symbol = functions.add("kernel", kernel.function, exported=True).name_hint
     return Invocation(symbol, call.sizes, [kernel.constants, Buffer(simplified(kernel.scratch))])

@@ -29,6 +29,7 @@ class Options:
     values: Mapping[str, Any] = field(default_factory=dict)  # as given: their types are the model's to say
     stream: Axes = field(default_factory=dict)
     carry: Mapping[str, str] = field(default_factory=dict)
+    precisions: Mapping[str, str] | None = None  # each layer's, which `auto` stands for
 
 
 def checked_options(
@@ -44,8 +45,8 @@ def checked_options(
 ) -> Options:
     if not _is_count(threads := arguments.scalar(threads), MOST_THREADS):
         raise mismatch("threads", f"a whole number from 1 to {MOST_THREADS}", repr(threads))
-    precision = None if precision is None else arguments.option("precision", precision, PRECISIONS)
-    if precision == "fp16" and target.architecture == "x86_64" and "f16c" not in target.features:
+    precision = None if precision is None else arguments.option("precision", precision, (*PRECISIONS, "auto"))
+    if precision == "fp16" and precision not in target.precisions:
         raise mismatch("the target of an fp16 library", "one with F16C", target.core)
     outputs = _names("outputs", outputs)
     if outputs == []:

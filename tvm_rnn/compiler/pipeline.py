@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from os import PathLike, environ
 from os.path import realpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvm_rnn import files
+from tvm_rnn import arguments, files
 from tvm_rnn.compiler import kernels, records
 from tvm_rnn.compiler.linking.interface import Interface
 from tvm_rnn.compiler.linking.link import link
@@ -18,6 +19,7 @@ from tvm_rnn.compiler.tracing import program_of
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.model.refusals import FreeSizeError
 from tvm_rnn.model.source import Model, in_turn
+from tvm_rnn.schedules.precision import PRECISIONS
 
 _QUANTISED = (
     "the model is quantised, and its activations are not rounded exactly as in its own runtime: "
@@ -45,11 +47,12 @@ def build(
     """Compiles a model into a library, with a C header of the same stem beside it, and returns the library's path.
 
     `target` defaults to that of `device`, or else to `host`, and `os` to the system of either, or else to Linux.
-    `precision` defaults to float32, except that a quantised file's int8 weights stay int8. `keep_fp32` names layers
+    `precision` defaults to float32, except that a quantised file's int8 weights stay int8, and `auto` is what `tune`
+    chose for a `tolerance`. `keep_fp32` names layers
     that it leaves alone. `values` fixes inputs, which the library then does not take. `stream` gives each
     input's time axis, and makes the library's stream exact. `carry` maps outputs to the inputs that they feed.
     """
-    library = _destination(path)
+    library = destination(path)
     chosen = choose_target(target, device, os)
     options = checked_options(chosen, precision, threads, shapes, outputs, keep_fp32, values, stream, carry)
     with explained(model, options):
@@ -61,7 +64,7 @@ def build(
     return library
 
 
-def _destination(path: str | PathLike[str]) -> Path:
+def destination(path: str | PathLike[str]) -> Path:
     """Refuses a path at which a build would overwrite a model, or a header that someone wrote."""
     library = files.as_path("path", path)
     if not library.name or str(path).endswith("/") or library.suffix.lower() in (".h", ".bin", *files.MODEL_SUFFIXES):
@@ -91,9 +94,10 @@ class Prepared(NamedTuple):
 def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> Prepared:
     folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
     own = records.read(folder)
-    prepared = schedule(program_of(model, options), options, [own, records.read(records.SHIPPED_FOLDER)])
+    program = program_of(model, options)
+    prepared = schedule(program, with_precisions(program, options, folder), [own, records.read(records.SHIPPED_FOLDER)])
     workloads = [layer["workload"] for layer in prepared.scheduled.layers]
-    if not any(records.best(own, workload) for workload in workloads):
+    if options.precision != "auto" and not any(records.best(own, workload) for workload in workloads):
         # The default folder may be for other things, so it is mentioned only if this model was tuned for this core.
         differences = records.near_miss(own, workloads)
         tuned_here = differences and "core" not in differences and folder.resolve() != records.SHIPPED_FOLDER.resolve()
@@ -101,6 +105,32 @@ def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> 
             reasons = "".join(f"; its {key} is {found}, not {wanted}" for key, (found, wanted) in differences.items())
             warnings.warn(f"the log {folder} has no record that matches this model{reasons}", stacklevel=3)
     return prepared
+
+
+def with_precisions(program: Program, options: Options, folder: Path) -> Options:
+    """`auto` is the latest choice in the log."""
+    if options.precision != "auto":
+        return options
+    key = kernels.precision_key(program, options)
+    choices = [record for record in records.read(folder) if record.workload.get("operator") == key["operator"]]
+    if own := [record for record in choices if record.workload == key]:
+        checked = {
+            name: arguments.option(f"the precision of {name!r} in {folder}", value, PRECISIONS)
+            for name, value in own[-1].choices.items()
+        }
+        return replace(options, precisions=checked)
+    cores = {str(record.workload.get("core")) for record in choices if record.workload.get("weights") == key["weights"]}
+    found = (
+        f"one for {', '.join(sorted(cores))}"
+        if cores
+        else "one for other weights, outputs or shapes"
+        if choices
+        else "none"
+    )
+    raise Error(
+        f"precision 'auto' needs a choice for this model on {key['core']}, but the log {folder} has {found}: "
+        "tune with a `tolerance` and `inputs`"
+    )
 
 
 def schedule(program: Program, options: Options, logs: kernels.Logs) -> Prepared:

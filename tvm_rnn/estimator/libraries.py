@@ -44,14 +44,14 @@ def price_call(traced: Trace, core: str, cold: bool = False) -> Estimate:
     return mean(price(traced, core, cold)[_WARM_UP:])
 
 
-def shares(path: str | PathLike[str], inputs: Inputs, core: str) -> dict[str, float]:
-    """Each layer's part of the cycles of `of_library`."""
+def by_layer(path: str | PathLike[str], inputs: Inputs, core: str) -> dict[str, float]:
+    """The cycles of `of_library`, for each layer."""
     names = library.read(Path(path)).manifest["stages"]
     with files.scratch_folder() as folder, trace_library(path, inputs, core, folder / "stages") as traced:
         stages, cycles = np.fromfile(folder / "stages", "<i4"), [estimate.cycles for estimate in price(traced, core)]
     first = len(stages) * _WARM_UP // (_WARM_UP + _MEASURED)
     totals = np.bincount(stages[first:], cycles[first:], len(names))
-    return dict(zip(names, (totals / totals.sum()).tolist(), strict=True))
+    return dict(zip(names, (totals / _MEASURED).tolist(), strict=True))
 
 
 def trace_library(path: str | PathLike[str], inputs: Inputs, core: str, stages: Path | None = None) -> Trace:

@@ -219,6 +219,11 @@ class CarryingStream(Stream):
         return outputs
 
 
+def first_call(loaded: Loaded, arrays: dict[str, np.ndarray]) -> Call:
+    (call := Calls(loaded).get(arrays)).feed(arrays)
+    return call
+
+
 def usual_call(loaded: Loaded, arrays: dict[str, np.ndarray]) -> Call:
     """Made once, and fed again to be timed. For a library that was built to stream, it continues a stream."""
     if loaded.manifest["stream"] or loaded.manifest["carry"]:
@@ -226,7 +231,6 @@ def usual_call(loaded: Loaded, arrays: dict[str, np.ndarray]) -> Call:
         call, _ = stream._begin(arrays)
         call.held = stream._held
     else:
-        (call := Calls(loaded).get(arrays)).feed(arrays)
-        call.run()
+        (call := first_call(loaded, arrays)).run()
     call.feed(arrays)
     return call

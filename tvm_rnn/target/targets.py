@@ -16,6 +16,7 @@ from tvm.target import codegen
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.runtime.cpu import AARCH64_FEATURES, X86_FEATURES, Cpu, local_cpu
 from tvm_rnn.schedules.ordering import PIPELINES
+from tvm_rnn.schedules.precision import PRECISIONS
 from tvm_rnn.schedules.settings import Machine
 from tvm_rnn.target import cores
 
@@ -40,6 +41,12 @@ class Target:
     @property
     def triple(self) -> str:
         return "aarch64-unknown-linux-android24" if self.os == "android" else f"{self.architecture}-linux-gnu"
+
+    @property
+    def precisions(self) -> list[str]:
+        return [
+            name for name in PRECISIONS if name != "fp16" or self.architecture != "x86_64" or "f16c" in self.features
+        ]
 
     @property
     def page_size(self) -> int:
@@ -84,6 +91,8 @@ class Target:
 
 def resolve(target: Any, os: str | None = None) -> Target:
     """Takes `host`, `aarch64`, an LLVM core name or triple, a TVM target, its dict, or `llvm -mtriple=...`."""
+    if isinstance(target, Target):
+        return target
     options = _options(target)
     if options["kind"] != "llvm":
         raise mismatch("the kind of target", "llvm", repr(options["kind"]))

@@ -1,4 +1,4 @@
-"""Searches each kernel's choices on a device, and logs what it finds."""
+"""Searches a model's precisions and its kernels' choices on a device, and logs what it finds."""
 
 from tvm_rnn.tuning.tuner import tune
 

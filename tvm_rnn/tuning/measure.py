@@ -1,22 +1,33 @@
 """Checks candidates on a board, and prices them beside the default."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from tvm_rnn import estimator
 from tvm_rnn.devices import RemoteSession
 from tvm_rnn.errors import Error
-from tvm_rnn.runtime.call import Call, Calls
+from tvm_rnn.runtime.call import Call
 from tvm_rnn.runtime.net import open_library
-from tvm_rnn.tuning.tasks import Task
+from tvm_rnn.runtime.stream import LayerStream, first_call, usual_call
+from tvm_rnn.target.targets import Target
 
+TRIAL_ROUNDS, FINAL_ROUNDS = 3, 15
 _SAMPLE_SECONDS = 0.002  # short enough that some samples escape every interruption
 _LEAST_PATIENCE = 5.0  # seconds before a candidate counts as hung
 _PATIENCE = 60.0  # and before a board does
+
+Result = TypeVar("Result")
+
+
+class Subject(Protocol):
+    """A kernel, or the whole model."""
+
+    inputs: dict[str, np.ndarray]
+    precision: str
 
 
 class BoardLostError(Error):
@@ -32,16 +43,21 @@ class _Default(NamedTuple):
 class Board:
     """One worker's hold on a board. After any failure, the next use starts a fresh session."""
 
-    def __init__(self, opener: Callable[[], RemoteSession], estimated_core: str | None) -> None:
-        self._opener, self._core = opener, estimated_core
+    def __init__(self, opener: Callable[[], RemoteSession]) -> None:
+        self._opener = opener
+        self.core: str | None = None  # the one whose cycles are estimated, in place of any time
+        self.is_timed = False
         self._session: RemoteSession | None = None
-        self._defaults: dict[Task, _Default] = {}
+        self._defaults: dict[tuple[Subject, Path], _Default] = {}
 
     def session(self) -> RemoteSession:
         try:
             if self._session is None:
                 self._session = self._opener()
-                self._session.timeout = _PATIENCE
+                self._session.timeout = _PATIENCE * (10 if self._session.emulated else 1)
+            if self._session.emulated and self.is_timed:
+                self.close()
+                raise Error("a board is emulated, so its times say nothing about real hardware")
         except Error as error:
             raise BoardLostError(str(error)) from error
         return self._session
@@ -56,24 +72,29 @@ class Board:
             self._session.end()
         self._session = None
 
-    def default_cost(self, task: Task, default: Path) -> float:
+    def default_cost(self, task: Subject, default: Path) -> float:
         try:
             return self._default(task, default).cost
         except Error:
             self.close()
             raise
 
-    def compare(self, task: Task, default: Path, candidate: Path, rounds: int) -> tuple[float | None, float]:
+    def compare(
+        self, task: Subject, default: Path, candidate: Path, rounds: int, checked: bool = True
+    ) -> tuple[float | None, float]:
         """The costs of both. A candidate that crashes, hangs or is wrong has none."""
         self.default_cost(task, default)
-        known, session = self._defaults[task], self.session()
+        known, session = self._defaults[task, default], self.session()
+        patience = session.timeout
         try:
-            call = self._bind(task, candidate)
-            session.timeout = _LEAST_PATIENCE + (30 if self._core else 50 * known.cost)
-            if not _agree(call.run(), known.outputs, task.workload["precision"]):
+            loaded = open_library(candidate, self.session)
+            session.timeout = _LEAST_PATIENCE + (30 + known.cost / 1e6 if self.core else 50 * known.cost)
+            call = usual_call(loaded, task.inputs)
+            if checked and not _agree(call.run(), known.outputs, task.precision):
                 return None, known.cost
-            if self._core:
-                return estimator.of_library(candidate, task.inputs, self._core).cycles, known.cost
+            call.feed(task.inputs)
+            if self.core:
+                return estimator.of_library(candidate, task.inputs, self.core).cycles, known.cost
             # Taking turns cancels the drift of a busy or throttling board.
             pairs = [(_seconds(call, known.cost), _seconds(known.call, known.cost)) for _ in range(rounds)]
         except Error:
@@ -81,25 +102,74 @@ class Board:
             return None, known.cost
         finally:
             if self._session:
-                session.timeout = _PATIENCE
+                session.timeout = patience
         default_seconds = statistics.median(b for _, b in pairs)
         return statistics.median(a / b for a, b in pairs) * default_seconds, default_seconds
 
-    def _default(self, task: Task, path: Path) -> _Default:
-        if task not in self._defaults:
+    def _default(self, task: Subject, path: Path) -> _Default:
+        if (task, path) not in self._defaults:
             call = self._bind(task, path)
             outputs = call.run()
-            if self._core:
-                cost = estimator.of_library(path, task.inputs, self._core).cycles
+            call.feed(task.inputs)
+            if self.core:
+                cost = estimator.of_library(path, task.inputs, self.core).cycles
             else:
                 cost = _seconds(call, call.time(1, 1)[0])
-            self._defaults[task] = _Default(call, outputs, cost)
-        return self._defaults[task]
+            self._defaults[task, path] = _Default(call, outputs, cost)
+        return self._defaults[task, path]
 
-    def _bind(self, task: Task, path: Path) -> Call:
-        call = Calls(open_library(path, self.session)).get(task.inputs)
-        call.feed(task.inputs)
-        return call
+    def _bind(self, task: Subject, path: Path) -> Call:
+        return usual_call(open_library(path, self.session), task.inputs)
+
+    def by_layer(self, task: Subject, path: Path) -> dict[str, float]:
+        if self.core:
+            self._bind(task, path)  # so that a call is refused in the usual words
+            return estimator.by_layer(path, task.inputs, self.core)
+        call = self._bind(task, path)
+        seconds = min(_seconds(call, call.time(1, 1)[0]) for _ in range(3))
+        shares = call.shares(max(round(50 * _SAMPLE_SECONDS / seconds), 1))
+        return {name: share * seconds for name, share in shares.items()}
+
+    def outputs(self, path: Path, calls: Sequence[dict[str, np.ndarray]]) -> list[dict[str, Any]]:
+        """Several calls are a stream, whose results leave out what is only its state."""
+        loaded = open_library(path, self.session)
+        manifest = loaded.manifest
+        if len(calls) == 1 and not manifest["carry"]:
+            return [first_call(loaded, calls[0]).run()]
+        supplied = {spec["name"] for spec in manifest["inputs"] if spec["state"]}
+        states = {name for name, fed in (manifest["carry"] or manifest["likely_carry"]).items() if fed in supplied}
+        states = states if len(states) < len(manifest["outputs"]) else set()
+        return [
+            {name: y for name, y in own.items() if name not in states}
+            for own in map(LayerStream(loaded, self).run, calls)
+        ]
+
+
+class Farm:
+    """A device's boards. If the first is emulated, cycles are estimated: a time under QEMU is worth nothing."""
+
+    def __init__(self, openers: Sequence[Callable[[], RemoteSession]], target: Target, log: Path) -> None:
+        self.boards, self._log = list(map(Board, openers)), log
+        is_emulated = self.boards[0].session().emulated
+        if is_emulated and target.architecture != "aarch64":
+            raise Error(
+                f"the device is emulated, and cycles can be estimated only for aarch64, not {target.architecture}"
+            )
+        self.origin = "estimated" if is_emulated else "measured"
+        for board in self.boards:
+            board.core, board.is_timed = target.core if is_emulated else None, not is_emulated
+
+    def on_any(self, job: Callable[[Board], Result]) -> Result:
+        """Does a job on the first board that lasts through it."""
+        for board in [*sorted(self.boards, key=lambda board: not board.is_connected), self.boards[0]]:
+            try:
+                return job(board)
+            except BoardLostError as error:
+                failure = Error(f"{error}. The records so far are in {self._log}")
+            except Error as error:
+                board.close()
+                failure = error
+        raise failure
 
 
 def _seconds(call: Call, roughly: float) -> float:

@@ -1,84 +1,113 @@
-"""The kernels of a model that can be tuned, each as a model of its own."""
+"""The kernels of a model that can be tuned, each as a program of its own."""
 
-import math
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tvm_rnn.compiler import kernels, pipeline, records
 from tvm_rnn.compiler.linking.link import link
+from tvm_rnn.compiler.lowering import lower
 from tvm_rnn.compiler.options import Options
-from tvm_rnn.compiler.program import OperatorCall
+from tvm_rnn.compiler.passes.rewriting import copy_node, expressions
+from tvm_rnn.compiler.program import FusedCall, OperatorCall, Program, Statement
 from tvm_rnn.model import products
 from tvm_rnn.model.graph import Graph
-from tvm_rnn.model.sizes import typical
-from tvm_rnn.model.source import Model, in_turn
-from tvm_rnn.ops.base import Operator
+from tvm_rnn.model.sizes import substituted, text, variables
+from tvm_rnn.model.source import in_turn
+from tvm_rnn.ops.base import Dim
+from tvm_rnn.tuning.search import Candidate, Space
 
-Candidate = dict[str, int | str]
-
-# A kernel is timed at these values of any size that the model leaves free.
-_FREE_SIZES = {"steps": 32, "batch": 1, "rows": 32}
-_MOST_FIXED = 512  # beyond this many steps or rows, the code is as for any number, and a shorter run will do
-
-
-@dataclass
-class _Instance(Model):
-    name: str
-    operator: Operator
-    sizes: dict[str, int | str]
-
-    def trace(self, graph: Graph) -> None:
-        sizes = graph.declare({"sizes": list(self.sizes.values())})["sizes"]
-        inputs = [graph.input(name, *port) for name, port in self.operator.inputs(*sizes).items()]
-        with graph.labelled(self.name):
-            graph.outputs = products.call(self.operator, sizes, inputs)
+_LONGEST = 768  # beyond this many steps or rows, the code is the same, and a shorter run will do
 
 
 class Task:
     """One workload, with its real weights and made-up inputs."""
 
-    def __init__(self, call: OperatorCall, workload: records.Workload, options: Options) -> None:
-        self.name, self.workload, self._operator = call.label.name, workload, call.operator.specimen()
-        self._options = Options(options.target, workload["precision"], options.threads)
-        self.sizes: dict[str, Any] = {
-            name: size if isinstance(size, int) and size > 0 and (size <= _MOST_FIXED or name == "batch") else name
-            for name, size in zip(self._operator.sizes, call.sizes, strict=True)
-        }
-        self.dims = {name: _FREE_SIZES.get(name, 32) for name, size in self.sizes.items() if isinstance(size, str)}
-        self._timed_sizes = [self.dims.get(name, size) for name, size in self.sizes.items()]
-        self.work = 0  # multiply-adds, roughly: the guide to a task's share of the time until that is measured
-        self.repeats = 0.0  # how many runs of the instance one run of the model amounts to
+    def __init__(self, call: Statement, workload: records.Workload, options: Options, dims: Mapping[str, int]) -> None:
+        """`dims` gives the free dimensions' values. Any other, such as a loop's counter, is 0."""
+        self.name, self.workload, self._call, self._dims = call.label.name, workload, call, dims
+        self.names: list[str] = []  # of the nodes that it stands for
+        self.precision = workload["precision"]
+        self._options = Options(options.target, self.precision, options.threads)
 
-    def count(self, call: OperatorCall) -> None:
-        free = zip(self.sizes, call.sizes, strict=True)
-        rows = max(math.prod(typical(size, _FREE_SIZES.get(name, 32)) for name, size in free), 1)
-        self.repeats += rows / math.prod(self._timed_sizes)
-        self.work += rows * key.work if (key := call.operator.tuning_key) else 0
+    @property
+    def is_layer(self) -> bool:
+        return isinstance(self._call, OperatorCall)
+
+    @property
+    def work(self) -> int:
+        """Multiply-adds, roughly: the guide to its share of the time, if the whole model cannot be run."""
+        if not isinstance(call := self._call, OperatorCall) or not (key := call.operator.tuning_key):
+            return 0
+        return len(self.names) * key.work * max(self._value(call.operator.steps_and_batch(*call.sizes)[0]), 1)
+
+    def _value(self, size: Dim) -> int:
+        return int(substituted(size, {name: self._dims.get(text(name), 0) for name in variables(size)}))
 
     @in_turn()
     def prepare(self) -> None:
-        self._program = pipeline.program_of(_Instance(self.name, self._operator, self.sizes), self._options)
-        default = self._schedule({})
-        self.space, self.manifest = default.scheduled.spaces[0], default.manifest
-        self.default: Candidate = {name: options[0] for name, options in self.space.items()}
-        self.inputs = self._operator.sample(np.random.default_rng(0), *self._timed_sizes)
+        graph, rng = Graph(), np.random.default_rng(0)
+        with graph.labelled(self.name):
+            self.inputs = self._layer(graph, rng) if self.is_layer else self._fused(graph, rng)
+        used = [
+            [(node.op, node.sizes, [y.shape for y in node.results]) for node in graph.main.nodes],
+            [s.shape for s in graph.inputs],
+        ]
+        used += [
+            x.sizes() for node in graph.main.nodes for x in node.operands if x.known is not None and x.array is None
+        ]
+        for number, name in enumerate(dict.fromkeys(name for size in expressions(used) for name in variables(size))):
+            graph.dims[text(name)] = name
+            graph.input(f"size{number}", [name], "uint8")  # from which a call learns it
+            self.inputs[f"size{number}"] = np.zeros(self._value(name), np.uint8)
+        self._program = lower(graph)
+        self._keys = list(kernels.workloads(self._program, self._options).values())
 
-    def _schedule(self, choices: Candidate) -> pipeline.Prepared:
-        record = records.Record(self.workload, choices, "measured", 1, 1, final=True)
-        return pipeline.schedule(self._program, self._options, [[record]])
+    def _layer(self, graph: Graph, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        assert isinstance(self._call, OperatorCall)
+        operator, (first, *sizes) = self._call.operator.specimen(), self._call.sizes
+        sizes.insert(0, min(first, _LONGEST) if isinstance(first, int) else first)
+        inputs = [graph.input(name, *port) for name, port in operator.inputs(*sizes).items()]
+        graph.outputs = products.call(operator, sizes, inputs)
+        return operator.sample(rng, *(max(self._value(size), 0) for size in sizes))
+
+    def _fused(self, graph: Graph, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Its integers are zeros, as they may be positions."""
+        call = self._call
+        assert isinstance(call, FusedCall)
+        copies = {x: graph.input(f"x{number}", *x.port) for number, x in enumerate(call.sources)}
+        for node in (node for node in call.value.graph.main.all_nodes() if node in call.nodes):
+            copy_node(graph, node, copies)
+        graph.outputs = {"y": copies[call.value]}
+        return {
+            spec.name: rng.uniform(0.5, 1, list(map(self._value, spec.shape))).astype(spec.tensor.dtype)
+            for spec in graph.inputs
+        }
 
     @in_turn()
-    def compile(self, choices: Candidate, path: Path) -> Path:
-        path.write_bytes(link("candidate.so", *self._schedule(choices), self._options)[0])
+    def schedule(self, choices: Candidate) -> tuple[pipeline.Prepared, Candidate, Space]:
+        """With all the choices that it came to, and the options that it had."""
+        with warnings.catch_warnings(action="ignore"):  # one choice may rule out another's option
+            log = [records.Record(key, choices, "measured", 1, 1, final=True) for key in self._keys]
+            prepared = pipeline.schedule(self._program, self._options, [log])
+        asked = list(prepared.scheduled.choices.values())
+        return (
+            prepared,
+            {k: v for own in asked for k, v in own.made.items()},
+            {k: v for own in asked for k, v in own.space.items()},
+        )
+
+    @in_turn()
+    def compile(self, prepared: pipeline.Prepared, path: Path) -> Path:
+        path.write_bytes(link("candidate.so", *prepared, self._options)[0])
         return path
 
 
-def tasks_of(model: Model, options: Options) -> list[Task]:
-    """The heaviest first."""
+def tasks_of(program: Program, options: Options, dims: Mapping[str, int]) -> list[Task]:
     tasks: dict[str, Task] = {}
-    for call, workload in kernels.workloads(pipeline.program_of(model, options), options).items():
-        tasks.setdefault(str(workload), Task(call, workload, options)).count(call)
-    return sorted(tasks.values(), key=lambda task: -task.work)
+    for call, workload in kernels.workloads(program, options).items():
+        if not isinstance(call, FusedCall) or call.nodes:
+            tasks.setdefault(str(workload), Task(call, workload, options, dims)).names.append(call.label.name)
+    return list(tasks.values())

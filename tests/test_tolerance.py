@@ -1,0 +1,109 @@
+"""Tuning within an error budget. On the emulator, costs are estimated, and so they repeat."""
+
+import json
+
+import numpy as np
+import onnx_models
+import pytest
+
+import tvm_rnn
+from tvm_rnn import layers
+from tvm_rnn.cli import main
+from tvm_rnn.runtime import library
+
+A55 = "emulator:cortex-a55"
+FRAMES = {"x": np.random.default_rng(1).normal(size=(12, 1, 1, 128)).astype(np.float32)}
+SHAPES = {"x": (1, 1, 128)}
+
+
+def network(seed=0):
+    """The first layer's weights have outliers on an input that is always 0, which ruin it in int8 alone."""
+    rng = np.random.default_rng(seed)
+    first = rng.normal(0, 0.1, (96, 128))
+    first[:, ::32], FRAMES["x"][..., ::32] = 30, 0
+    return tvm_rnn.Sequential(
+        layers.Dense(first), layers.GRU(rng.normal(0, 0.05, (480, 96)), rng.normal(0, 0.05, (480, 160)))
+    )
+
+
+def streamed(path):
+    with tvm_rnn.load(path, A55) as net:
+        stream = net.stream()
+        return [stream.run({"x": frame}) for frame in FRAMES["x"]]
+
+
+def precisions(path):
+    return [layer["workload"]["precision"] for layer in library.read(path).manifest["layers"]]
+
+
+@pytest.mark.filterwarnings("ignore:.*no record that matches")
+def test_the_fastest_mix_within_the_tolerance_is_built(tmp_path):
+    options = {"shapes": SHAPES, "log": tmp_path, "target": "cortex-a55"}
+    result = tvm_rnn.tune(network(), A55, 15, tolerance=0.03, inputs=FRAMES, **options)[0]["model"]
+    paths = {
+        p: tvm_rnn.build(network(), tmp_path / f"{p}.so", precision=p, **options) for p in ("auto", "fp32", "int8")
+    }
+    exact = streamed(paths["fp32"])
+
+    def error(precision):
+        return max(
+            np.abs(a[name] - b[name]).max()
+            for a, b in zip(streamed(paths[precision]), exact, strict=True)
+            for name in a
+        )
+
+    assert precisions(paths["auto"]) == list(result["precisions"].values()) == ["fp16", "int8"]
+    assert error("auto") == pytest.approx(result["error"], abs=1e-5)
+    assert error("auto") <= 0.03 < error("int8")
+    with pytest.raises(tvm_rnn.Error, match="has one for other weights"):
+        tvm_rnn.build(network(seed=1), tmp_path / "m.so", precision="auto", **options)
+    with pytest.raises(tvm_rnn.Error, match=r"on cortex-a76, but .* has one for cortex-a55"):
+        tvm_rnn.build(network(), tmp_path / "m.so", precision="auto", **options | {"target": "cortex-a76"})
+
+
+def test_it_says_when_only_float32_fits(tmp_path):
+    with pytest.warns(UserWarning, match="nothing faster than float32 stays within 1e-09"):
+        results = tvm_rnn.tune(network(), seconds=1, tolerance=1e-9, inputs=FRAMES, log=tmp_path)
+    assert (results[0]["model"]["error"], results[0]["model"]["gain"]) == (pytest.approx(0, abs=1e-9), 1)
+    assert precisions(tvm_rnn.build(network(), tmp_path / "m.so", precision="auto", log=tmp_path)) == ["fp32"] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tolerance": 0.1}, "needs `inputs`"),
+        ({"tolerance": 0, "inputs": FRAMES}, "tolerance"),
+        ({"tolerance": 0.1, "inputs": FRAMES, "precision": "int8"}, "the tolerance chooses it"),
+        ({"tolerance": 0.1, "inputs": {"z": FRAMES["x"]}}, "'z'"),
+        ({"tolerance": 0.1, "inputs": []}, "a dict of arrays"),
+        ({"precision": "auto"}, "has none: tune with a `tolerance`"),
+    ],
+)
+def test_refusals(options, message, tmp_path):
+    with pytest.raises(tvm_rnn.Error, match=message):
+        tvm_rnn.tune(network(), seconds=1, log=tmp_path, **options)
+
+
+def test_one_command_gives_a_verified_library(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = str(onnx_models.gru_and_dense(tmp_path / "m.onnx"))
+    np.savez("in.npz", x=np.ones((9, 1, 10)))
+    words = ["tune", model, "--device", "emulator:cortex-a76", "--seconds", "1", "-o", "m.so"]
+    assert main([*words, "--tolerance", "0.1", "--input", "in.npz", "--plot", "mixes.png"]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        part in printed for part in ("largest error", "cycles before and", "reference: ONNX Runtime", "wrote m.so")
+    )
+    assert (tmp_path / "mixes.png").read_bytes().startswith(b"\x89PNG")
+    assert library.read(tmp_path / "m.so").manifest["target"]["core"] == "cortex-a76"
+    assert main([*words, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["model"]["verified"]["passed"]
+
+
+@pytest.mark.parametrize(
+    ("width", "precision", "is_hinted"), [(160, "fp32", True), (160, "int8", False), (16, "fp32", False)]
+)
+def test_a_build_says_when_narrower_weights_would_help(width, precision, is_hinted, tmp_path, capsys):
+    model = onnx_models.gru_and_dense(tmp_path / "m.onnx", hidden=width)
+    assert main(["build", str(model), "-o", str(tmp_path / "m.so"), "--precision", precision]) == 0
+    assert ("gru is bound by reading its weights" in capsys.readouterr().out) == is_hinted

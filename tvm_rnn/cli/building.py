@@ -1,0 +1,35 @@
+"""`build`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm_rnn
+from tvm_rnn.cli.inspecting import layer_lines, stream_lines
+from tvm_rnn.cli.report import Report
+from tvm_rnn.runtime import library
+
+_BEYOND_CACHE = 64_000  # weights. In float32, they overflow a small core's second cache.
+
+
+def build(model: str, output: str, **options: Any) -> Report:
+    path = tvm_rnn.build(tvm_rnn.read(model), output, **options)
+    manifest, header = library.read(path).manifest, path.with_suffix(".h")
+    summary = f"wrote {path} and {header} for {manifest['target']['core']}, in {manifest['precision']}"
+    lines = [*layer_lines(manifest), *stream_lines(manifest), *hint_lines(manifest), summary]
+    return Report({"library": str(path), "header": str(header), **manifest}, lines)
+
+
+def hint_lines(manifest: Mapping[str, Any]) -> list[str]:
+    """With few rows at a time, a wide layer does a multiplication or so for each weight that it reads."""
+
+    def is_bound(workload: Mapping[str, Any], work: int) -> bool:
+        few = ("one", "few") if workload["operator"] == "dense" else ("one", "few", "any")
+        return work >= _BEYOND_CACHE and workload["batch"] in few and workload["operator"] != "embedding"
+
+    bound = [layer for layer in manifest["layers"] if is_bound(layer["workload"], layer["work"])]
+    if manifest["precision"] != "fp32" or not bound:
+        return []
+    name = max(bound, key=lambda layer: layer["work"])["name"]
+    return [
+        f"{name} is bound by reading its weights: `tune --tolerance ERROR --input IN.npz` finds how far they can shrink"
+    ]

@@ -1,0 +1,66 @@
+"""Inputs to try a library on: made-up ones, or the user's as the calls of a stream."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_rnn import limits
+from tvm_rnn.errors import mismatch, one_of
+from tvm_rnn.runtime import chunks
+from tvm_rnn.runtime.inputs import checked_inputs, free_sizes
+
+Arrays = dict[str, np.ndarray]
+
+
+def made_up(manifest: Mapping[str, Any], shapes: Mapping[str, Any], length: int = 16) -> Arrays:
+    """Floats from 0 to 1, valid ids and full lengths, with a batch of 1 and `length` of any other free dimension."""
+    specs, rng = manifest["inputs"], np.random.default_rng(0)
+    for name in set(shapes) - {spec["name"] for spec in specs}:
+        raise mismatch("an input name in shapes", one_of(spec["name"] for spec in specs), repr(name))
+    sizes, axes = free_sizes(specs, shapes), manifest["stream"].get("inputs", {})
+    time = [spec["shape"][axes[spec["name"]]] for spec in specs if spec["name"] in axes]
+    for dim in manifest["dims"]:
+        implied = (sizes.get(rule["equals"], rule["equals"]) for rule in manifest["implied"] if rule["dim"] == dim)
+        usual = 1 if "batch" in dim.lower() else length * manifest["stream"].get("stride", 1) if dim in time else length
+        sizes.setdefault(dim, next((size for size in implied if isinstance(size, int)), usual))
+    rules = {check["name"]: (check["rule"], sizes.get(check["limit"], check["limit"])) for check in manifest["checks"]}
+
+    def values(name: str, shape: list[int], dtype: str) -> np.ndarray:
+        limits.check(f"the elements of input {name!r}", math.prod(shape), limits.TENSOR_ELEMENTS)
+        rule, limit = rules.get(name, ("index", 2))
+        limit = limit if isinstance(limit, int) else 1
+        if rule == "offsets":
+            return np.linspace(0, limit, shape[0])
+        if rule in ("length", "divisor"):
+            return np.full(shape, limit or 1)
+        return rng.random(shape) if "float" in dtype else rng.integers(max(limit, 1), size=shape)
+
+    needed = [(s["name"], [sizes.get(dim, dim) for dim in s["shape"]], s["dtype"]) for s in specs if not s["optional"]]
+    return {name: values(name, shape, dtype).astype(dtype) for name, shape, dtype in needed}
+
+
+def frames(arrays: Mapping[str, Any]) -> list[Arrays]:
+    counts = {name: len(array) if np.ndim(array) else 0 for name, array in arrays.items()}
+    if len(set(counts.values())) != 1 or not all(counts.values()):
+        raise mismatch("the first axis of the inputs", "the same number of frames in each", counts)
+    return [dict(zip(arrays, frame, strict=True)) for frame in zip(*arrays.values(), strict=True)]
+
+
+def are_stacked(manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> bool:
+    ranks = {spec["name"]: len(spec["shape"]) for spec in manifest["inputs"]}
+    return any(np.ndim(array) - 1 == ranks.get(name) for name, array in arrays.items())
+
+
+def calls(manifest: Mapping[str, Any], given: Any) -> list[Arrays]:
+    """From one call's inputs, a list of them, frames along an extra first axis, or the whole sequence of a `stream`."""
+    if isinstance(given, Mapping) and manifest["stream"]:
+        return list(chunks.cut(manifest, checked_inputs(manifest["inputs"], given)))
+    if isinstance(given, Mapping):
+        given = frames(given) if are_stacked(manifest, given) else [given]
+    if not isinstance(given, Sequence) or not given:
+        raise mismatch("inputs", "a dict of arrays by name, or a list of such dicts", type(given).__name__)
+    supplied = [spec["name"] for spec in manifest["inputs"] if spec["state"]]
+    checked = [checked_inputs(manifest["inputs"], inputs, supplied) for inputs in given]
+    return [checked[0], *({name: x for name, x in inputs.items() if name not in supplied} for inputs in checked[1:])]

@@ -1,0 +1,158 @@
+"""Chooses each layer's precision: the fastest mix whose largest error on the user's inputs is within a tolerance."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tvm_rnn.compiler import kernels, records
+from tvm_rnn.errors import Error
+from tvm_rnn.tuning.measure import FINAL_ROUNDS, Farm
+from tvm_rnn.tuning.whole import Whole
+
+Mix = Mapping[str, str]  # by layer
+_WORTH_A_RISK = 0.004  # of the model's time: a layer that would gain less stays float32
+_ROUNDS = 6
+
+
+class Trial(NamedTuple):
+    mix: Mix
+    error: float
+    cost: float  # as the layers' own times add up
+    library: Path
+
+
+class Chooser:
+    def __init__(self, whole: Whole, farm: Farm, tolerance: float, deadline: float) -> None:
+        self._whole, self._farm, self._tolerance, self._deadline = whole, farm, tolerance, deadline
+        self._names = [name for name in kernels.narrowable(whole.program) if name not in whole.options.keep_fp32]
+        self._times: dict[str, Mapping[str, float]] = {}  # of every node, when all layers have each precision
+        self._expected: list[dict[str, np.ndarray]] = []
+        self.trials: list[Trial] = []
+        self.summary: dict[str, Any] = {}
+
+    def choose(self) -> records.Record:
+        """The layers' times only add up to a guess, so the best mix is timed whole beside float32."""
+        best, exact, whole = self._best(), self.trials[0], self._whole
+        after, before = self._farm.on_any(
+            lambda board: board.compare(whole, exact.library, best.library, FINAL_ROUNDS, checked=False)
+        )
+        if best.mix == exact.mix or after is None or after >= before:
+            best, after = exact, before
+            warnings.warn(
+                f"nothing faster than float32 stays within {self._tolerance:g}, so every layer keeps that", stacklevel=3
+            )
+        self.summary = {
+            "tolerance": self._tolerance,
+            "error": best.error,
+            "gain": before / after,
+            "precisions": best.mix,
+            "mixes": [{"precisions": t.mix, "error": t.error, "time": t.cost / exact.cost} for t in self.trials],
+        }
+        key = kernels.precision_key(whole.program, whole.options)
+        return records.Record(key, dict(best.mix), self._farm.origin, after, before, final=True)
+
+    def _best(self) -> Trial:
+        """The errors of layers are taken to add up as independent ones do. Only a mix that was run can be chosen."""
+        everywhere = {precision: self._uniform(precision) for precision in self._whole.options.target.precisions}
+        total = self.trials[0].cost
+        gains = {
+            (name, precision): gain
+            for precision, times in self._times.items()
+            for name in self._names
+            if (gain := self._times["fp32"][name] - times[name]) > _WORTH_A_RISK * total
+        }
+        errors = dict.fromkeys(gains, 0.0)
+        if self._try(self._fastest(gains, errors, 1)).error > self._tolerance:
+            for name, precision in sorted(gains, key=gains.__getitem__, reverse=True):
+                # Where all of them together do no harm, none needs a build of its own.
+                error, is_small = everywhere[precision], everywhere[precision] < self._tolerance / 3
+                errors[name, precision] = (
+                    error / len(self._names) ** 0.5 if is_small else self._alone(name, precision, error)
+                )
+            self._narrow(lambda budget: self._fastest(gains, errors, budget), errors)
+        passed = [trial for trial in self.trials if trial.error <= self._tolerance]
+        best = min(passed, key=lambda trial: trial.cost)
+        return min(
+            (trial for trial in passed if trial.cost <= best.cost + _WORTH_A_RISK * total),
+            key=lambda trial: trial.error,
+        )
+
+    def _uniform(self, precision: str) -> float:
+        mix = dict.fromkeys(self._names, precision)
+        try:
+            library = self._whole.compile(precisions=mix)
+        except Error:  # a weight that does not fit
+            if precision == "fp32":
+                raise
+            return math.inf
+        self._times[precision] = self._farm.on_any(lambda board: board.by_layer(self._whole, library))
+        return self._run(mix, library).error
+
+    def _alone(self, name: str, precision: str, otherwise: float) -> float:
+        return self._try({name: precision}).error if time.monotonic() < self._deadline else otherwise
+
+    def _fastest(
+        self, gains: Mapping[tuple[str, str], float], errors: Mapping[tuple[str, str], float], budget: float
+    ) -> Mix:
+        """A knapsack, in hundredths of the budget's square. Only mixes that no other beats on both counts are kept."""
+        front: list[tuple[float, float, dict[str, str]]] = [(0, 0, {})]
+        for name in self._names:
+            front += [
+                (spent + (errors[key] / budget) ** 2, gained + gains[key], mix | {name: key[1]})
+                for key in gains
+                if key[0] == name
+                for spent, gained, mix in front
+            ]
+            by_share = {
+                math.ceil(100 * each[0]): each for each in sorted(front, key=lambda each: each[1]) if each[0] <= 1
+            }
+            front = list(by_share.values())
+        return max(front, key=lambda each: each[1])[2]
+
+    def _narrow(self, mix_for: Callable[[float], Mix], errors: Mapping[tuple[str, str], float]) -> None:
+        """Bisects the budget by which mixes are predicted, between one that passed and one that failed."""
+        low, high = self._tolerance / 4, self._tolerance * 4
+        for number in range(_ROUNDS):
+            if number > 1 and time.monotonic() > self._deadline:
+                return
+            budget = math.sqrt(low * high)
+            low, high = (budget, high) if self._try(mix_for(budget)).error <= self._tolerance else (low, budget)
+
+    def _try(self, narrowed: Mix) -> Trial:
+        mix = dict.fromkeys(self._names, "fp32") | dict(narrowed)
+        known = next((trial for trial in self.trials if trial.mix == mix), None)
+        return known or self._run(mix, self._whole.compile(precisions=mix))
+
+    def _run(self, mix: Mix, library: Path) -> Trial:
+        cost = sum(self._times[mix.get(name, "fp32")][name] for name in self._times["fp32"])
+        self.trials.append(Trial(mix, self._error(library), cost, library))
+        return self.trials[-1]
+
+    def accepts(self, library: Path) -> bool:
+        """Another schedule may round otherwise, so the tuned model is checked once more."""
+        if (error := self._error(library)) <= self._tolerance:
+            self.summary["error"] = error
+        return error <= self._tolerance
+
+    def _error(self, library: Path) -> float:
+        found = self._farm.on_any(lambda board: board.outputs(library, self._whole.calls))
+        self._expected = self._expected or found
+        errors = (
+            _largest_error(ours[name], exact[name])
+            for ours, exact in zip(found, self._expected, strict=True)
+            for name in exact
+        )
+        return max(errors, default=0)
+
+
+def _largest_error(found: np.ndarray, expected: np.ndarray) -> float:
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(found.astype(np.float64) - expected)[
+            (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+        ]
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0))

@@ -1,0 +1,236 @@
+"""A search for schedules: shares a wall-clock budget among a model's kernels and a device's boards."""
+
+import itertools
+import math
+import sys
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tvm_rnn.compiler import records
+from tvm_rnn.errors import Error
+from tvm_rnn.tuning.measure import FINAL_ROUNDS, TRIAL_ROUNDS, Board, BoardLostError, Farm
+from tvm_rnn.tuning.search import Candidate, Search
+from tvm_rnn.tuning.tasks import Task, tasks_of
+from tvm_rnn.tuning.whole import Whole
+
+_FINALISTS = 3  # the best trial of many was also a lucky one, so its rivals are timed again too
+_LEAST_SHARE = 0.01  # of the model's time, for a fused kernel to be searched
+Check = Callable[[Path], bool]  # of the whole model's library
+
+_BAR = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
+
+
+@dataclass(eq=False)
+class _Kernel:
+    task: Task
+    share: float  # of the model's time
+    default: Candidate
+    library: Path  # with the default schedule
+    cost: float
+    search: Search = field(default_factory=Search)
+    trials: list[records.Record] = field(default_factory=list)
+    libraries: dict[str, Path] = field(default_factory=dict)  # of the best trials
+    spent: float = 0
+    exhausted: bool = False
+
+    def finalists(self) -> list[Candidate]:
+        faster = sorted((trial for trial in self.trials if trial.ratio < 1), key=lambda trial: trial.ratio)
+        return list({str(sorted(trial.choices.items())): trial.choices for trial in faster}.values())[:_FINALISTS]
+
+
+class Run:
+    def __init__(self, whole: Whole, farm: Farm, folder: Path, scratch: Path, deadline: float) -> None:
+        self._whole, self._farm, self._folder, self._deadline = whole, farm, folder, deadline
+        self._paths = (scratch / f"{number}.so" for number in itertools.count())
+        self._earlier = [record for record in records.read(folder) if record.origin == farm.origin]
+        self._kernels: list[_Kernel] = []
+        self._lock = threading.Lock()  # over everything but measuring
+        self._failures: list[BaseException] = []
+        self._trials, self._stopped = 0, False
+        self._times: Mapping[str, float] = {}  # of the model's nodes, with the default schedules
+
+    def run(self, accepts: Check) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Each layer's result, and the whole model's."""
+        budget, interval = max(self._deadline - time.monotonic(), 1e-3), 0.5 if sys.stderr.isatty() else 5
+        with tqdm(total=budget, bar_format=_BAR, mininterval=interval, miniters=0) as bar:
+            for task, share in self._shares().items():  # the lightest are left out if they would eat half of the budget
+                is_first = task.is_layer and not any(kernel.task.is_layer for kernel in self._kernels)
+                if is_first or (
+                    time.monotonic() < self._deadline - budget / 2 and (task.is_layer or share >= _LEAST_SHARE)
+                ):
+                    self._kernels += filter(None, [self._farm.on_any(partial(self._begin, task, share))])
+            self._search(bar)
+            winners = {kernel: self._farm.on_any(partial(self._conclude, kernel)) for kernel in self._kernels}
+            before, after = self._confirm(winners, accepts)
+            bar.update(bar.total - bar.n)
+        results = {kernel: self._finish(kernel, winner) for kernel, winner in winners.items()}
+        fused = [result for kernel, result in results.items() if not kernel.task.is_layer]
+        layers = [result for kernel, result in results.items() if kernel.task.is_layer]
+        return layers, {"before": before, "after": after, "fused": fused}
+
+    def _shares(self) -> dict[Task, float]:
+        """By the time that each takes within the whole model, the heaviest first."""
+        started, whole = time.monotonic(), self._whole
+        tasks, self._library = tasks_of(whole.program, whole.options, whole.dims), whole.compile()
+        try:
+            self._times = self._farm.on_any(lambda board: board.by_layer(whole, self._library))
+        except Error as error:
+            if whole.calls or not any(board.is_connected or board.session() for board in self._farm.boards):
+                raise
+            warnings.warn(f"the whole model cannot be timed on made-up inputs ({error}): pass `inputs`", stacklevel=4)
+        self._confirming = 2 * (time.monotonic() - started) if self._times else 0
+        owners = Counter(name for task in tasks for name in task.names)
+        weights = {
+            task: sum(self._times[name] / owners[name] for name in task.names) if self._times else task.work
+            for task in tasks
+        }
+        total = sum(self._times.values()) or sum(weights.values()) or 1
+        return {task: max(weights[task] / total, 1e-6) for task in sorted(tasks, key=weights.__getitem__, reverse=True)}
+
+    def _begin(self, task: Task, share: float, board: Board) -> _Kernel | None:
+        task.prepare()
+        prepared, default, space = task.schedule({})
+        if not space and not task.is_layer:
+            return None
+        library = task.compile(prepared, next(self._paths))
+        kernel = _Kernel(task, share, default, library, board.default_cost(task, library))
+        kernel.search.widen(space)
+        for record in self._earlier:
+            if record.fits(task.workload) and _comparable(record, kernel.cost):
+                kernel.search.tell(record.choices, record.ratio)
+                kernel.trials.append(record)
+        self._log(kernel, default, kernel.cost, kernel.cost)
+        return kernel
+
+    def _log(self, kernel: _Kernel, choices: Candidate, cost: float | None, default: float) -> None:
+        kernel.trials.append(
+            record := records.Record(kernel.task.workload, choices, self._farm.origin, cost, default, False)
+        )
+        records.append(self._folder, record)
+        kernel.search.tell(choices, record.ratio)
+
+    def _search(self, bar: tqdm) -> None:
+        workers = [threading.Thread(target=self._work, args=(board,), daemon=True) for board in self._farm.boards]
+        try:
+            for worker in workers:
+                worker.start()
+            for worker in workers:
+                while worker.is_alive():
+                    worker.join(0.25)
+                    saved = sum(k.share * (1 - min(trial.ratio for trial in k.trials)) for k in self._kernels)
+                    bar.set_description_str(f"{self._trials} trials, speed-up {1 / (1 - saved):.2f}x", refresh=False)
+                    bar.update(bar.total - max(self._deadline - time.monotonic(), 0) - bar.n)
+        finally:
+            with self._lock:  # lets a compilation finish, as its folder is about to go
+                self._stopped = True
+        if self._failures:
+            raise self._failures[0]
+
+    def _work(self, board: Board) -> None:
+        try:
+            while self._try_one(board):
+                pass
+        except BoardLostError:
+            pass  # the other boards carry on
+        except BaseException as error:
+            self._failures.append(error)
+            self._stopped = True
+
+    def _try_one(self, board: Board) -> bool:
+        board.session()
+        with self._lock:
+            started = time.monotonic()
+            reserve = sum(0.3 * len(kernel.finalists()) for kernel in self._kernels) + self._confirming + 0.5
+            open_kernels = [kernel for kernel in self._kernels if not kernel.exhausted]
+            if self._stopped or not open_kernels or (started + reserve > self._deadline and self._trials):
+                return False
+            kernel = min(open_kernels, key=lambda k: (k.spent + 0.1) / k.share)
+            if (proposed := kernel.search.propose()) is None:
+                kernel.exhausted = True
+                return True
+            prepared, choices, space = kernel.task.schedule(proposed)
+            kernel.search.widen(space)
+            is_new = kernel.search.claim(choices)
+            kernel.search.claim(proposed)
+            if not is_new:
+                kernel.spent += time.monotonic() - started
+                return True
+            library, self._trials = kernel.task.compile(prepared, next(self._paths)), self._trials + 1
+        try:
+            cost, default = board.compare(kernel.task, kernel.library, library, TRIAL_ROUNDS)
+        except BoardLostError:
+            raise
+        except Error:
+            return True  # even the default failed, so the board went away and the candidate is not to blame
+        with self._lock:
+            self._log(kernel, choices, cost, default)
+            kernel.spent += time.monotonic() - started
+            if choices in kernel.finalists():
+                kernel.libraries[str(choices)] = library
+            else:
+                library.unlink(missing_ok=True)
+        return True
+
+    def _unchanged(self, kernel: _Kernel) -> records.Record:
+        return records.Record(kernel.task.workload, kernel.default, self._farm.origin, kernel.cost, kernel.cost, True)
+
+    def _conclude(self, kernel: _Kernel, board: Board) -> records.Record:
+        task, winner = kernel.task, self._unchanged(kernel)
+        for place, choices in enumerate(kernel.finalists()):
+            if place and (board.core or time.monotonic() + self._confirming > self._deadline):  # estimates repeat
+                break
+            library = kernel.libraries.get(str(choices)) or task.compile(task.schedule(choices)[0], next(self._paths))
+            cost, default = board.compare(task, kernel.library, library, FINAL_ROUNDS)
+            if cost is not None and cost / default < winner.ratio:
+                winner = winner._replace(choices=choices, cost=cost, default_cost=default)
+        return winner
+
+    def _confirm(self, winners: dict[_Kernel, records.Record], accepts: Check) -> tuple[float | None, float | None]:
+        """Kernels compete for the caches. Drops the winners that lose in the whole model, and gives its costs."""
+        whole, before = self._whole, sum(self._times.values()) or None
+        for is_last in False, True:
+            if not self._times or all(winner.ratio == 1 for winner in winners.values()):
+                break
+            library = whole.compile(list(winners.values()))
+            after, before = self._farm.on_any(
+                partial(Board.compare, task=whole, default=self._library, candidate=library, rounds=FINAL_ROUNDS)
+            )
+            if after is not None and after < before and accepts(library):
+                return before, after
+            times = (
+                {} if is_last or after is None else self._farm.on_any(partial(Board.by_layer, task=whole, path=library))
+            )
+            for kernel in winners:
+                shares = (
+                    sum(each[name] for name in kernel.task.names) / sum(each.values()) for each in (times, self._times)
+                )
+                if not times or next(shares) * (after or 0) >= next(shares) * before:
+                    winners[kernel] = self._unchanged(kernel)
+        return before, before
+
+    def _finish(self, kernel: _Kernel, winner: records.Record) -> dict[str, Any]:
+        records.append(self._folder, winner)
+        return {
+            "name": kernel.task.name,
+            "origin": winner.origin,
+            "precision": kernel.task.precision,
+            "share": kernel.share,
+            "before": winner.default_cost,
+            "after": winner.cost,
+            "choices": winner.choices,
+            "trials": [None if trial.cost is None else trial.ratio for trial in kernel.trials],
+        }
+
+
+def _comparable(record: records.Record, default_cost: float) -> bool:
+    """Estimates repeat. One that priced the default otherwise is of another estimator, or of other code."""
+    return record.origin == "measured" or math.isclose(record.default_cost, default_cost, rel_tol=0.02)

@@ -1,0 +1,56 @@
+"""The whole model: built with any records and precisions, and run on the user's inputs or on made-up ones."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_rnn.compiler import pipeline, records
+from tvm_rnn.compiler.linking.interface import Interface
+from tvm_rnn.compiler.linking.link import link
+from tvm_rnn.compiler.options import Options
+from tvm_rnn.compiler.program import Program
+from tvm_rnn.errors import Error
+from tvm_rnn.model.sizes import substituted, text, variables
+from tvm_rnn.model.source import in_turn
+from tvm_rnn.runtime import samples
+from tvm_rnn.runtime.inputs import all_sizes
+
+_LENGTHS = 32, 576, 4096  # tried in turn for the free dimensions, but for a batch, which is 1
+
+
+class Whole:
+    precision = "int8"  # as far as two builds must agree
+
+    def __init__(self, program: Program, options: Options, given: Any, folder: Path, is_slow: bool) -> None:
+        """Where running `is_slow`, the user's inputs serve for errors only, if made-up ones will do for times."""
+        self.program, self.options = program, options
+        self.manifest = Interface(program).manifest() | program.facts
+        self.calls = [] if given is None else samples.calls(self.manifest, given)
+        made_up = (samples.made_up(self.manifest, {}, length) for length in _LENGTHS if is_slow or not self.calls)
+        self.inputs = next(
+            filter(self._suits, made_up), self.calls[0] if self.calls else samples.made_up(self.manifest, {})
+        )
+        self.dims = self._dims(self.inputs)
+        self._paths = (folder / f"whole{number}.so" for number in itertools.count())
+
+    def _dims(self, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
+        return all_sizes(self.manifest, {name: array.shape for name, array in inputs.items()})
+
+    def _suits(self, inputs: Mapping[str, np.ndarray]) -> bool:
+        try:
+            dims = self._dims(inputs)
+        except Error:
+            return False
+        conditions = (requirement.condition for requirement in self.program.graph.main.requirements)
+        return all(substituted(each, {name: dims[text(name)] for name in variables(each)}) for each in conditions)
+
+    @in_turn()
+    def compile(self, log: Sequence[records.Record] = (), precisions: Mapping[str, str] | None = None) -> Path:
+        path = next(self._paths)
+        options = self.options if precisions is None else replace(self.options, precisions=precisions)
+        path.write_bytes(link("whole.so", *pipeline.schedule(self.program, options, [log]), options)[0])
+        return path
