@@ -166,6 +166,7 @@ EXACT = {  # with the delay
     "replicated": (lambda s, x: s.c(F.pad(x.transpose(1, 2), (2, 0), "replicate")).transpose(1, 2), 0),
     "learned start": (lambda s, x: torch.cat([s.h.expand(x.shape[0], 1, 4), s.conv(x, 1, 1)[:, :-1]], 1) * x, 0),
     "difference": (lambda s, x: x - torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], 1), 0),
+    "start token": (lambda s, x: s.g(torch.cat([s.h.expand(x.shape[0], 2, 4), x], 1))[0].cumsum(1)[:, 1:], 0),
     "running mean": (lambda s, x: x - x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None], 0),
     "unfolded": (lambda s, x: F.pad(x, (0, 0, 2, 1)).unfold(1, 4, 1).flatten(2), 1),
     "every other": (lambda s, x: s.g(x[:, 1::2])[0], 0),
@@ -268,6 +269,28 @@ def test_a_loop_waits_for_its_first_frame(tmp_path, compiled):
     stream, inputs = compiled(model, stream={"x": 2}).stream(), random_inputs(model, T=11)
     found = [stream.run(inputs | {"x": inputs["x"][..., :1]})["y"], stream.run({"x": inputs["x"][..., 1:]})["y"]]
     assert_same_after_delay(np.concatenate(found), model.reference()[1](inputs)["y"], 2, 0)
+
+
+ENDS = {
+    "state": "s, y = GRU<hidden_size = 2>(p, W, R)",
+    "last frame": "y = Gather(p, last)",
+    "last step": "s = GRU<hidden_size = 2>(p, W, R)  y = Gather(s, last)",
+    "total": "s = CumSum(p, axis)  y = Gather(s, last)",
+    "loop": """y, s = Scan<num_scan_inputs = 1, body = step (float[] h, float[] row) => (float[] h2, float[] o) {
+        a = Add(h, row)  h2 = Tanh(a)  o = Neg(h2) }>(start, p)""",
+}
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (2, -1), (1, -1), (0, -2)])
+@pytest.mark.parametrize("end", ENDS)
+def test_the_end_of_a_longer_or_shorter_sequence(end, before, after, tmp_path, compiled):
+    text = f"(float[T, 1, 2] x) => (float[] y) {{ c = Pad(x, pads, fill)  p = Slice(c, zero, stop)  {ENDS[end]} }}"
+    fixed = {"pads": [before, 0, 0, 0, 0, 0], "fill": np.float32(0.5), "zero": [0], "stop": [after or 2**63 - 1]}
+    fixed |= {"last": np.int64(-1), "axis": np.int64(0)}
+    model = onnx_models.read(tmp_path, text, W=(1, 6, 2), R=(1, 6, 2), start=(1, 2), **fixed)
+    stream, inputs = compiled(model, stream={"x": 0}).stream(), random_inputs(model, T=7)
+    *_, found = (stream.run({"x": chunk}) for chunk in np.split(inputs["x"], [1, 6]))
+    assert_close(found, model.reference()[1](inputs), atol=1e-5)
 
 
 @pytest.mark.parametrize("shapes", [None, {"x": (1, 2, 2)}])

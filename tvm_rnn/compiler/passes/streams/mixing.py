@@ -1,7 +1,9 @@
 """How each node that mixes frames runs on a chunk."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from fractions import Fraction
+from functools import partial, reduce
 
 from tvm_rnn.compiler.passes.rewriting import copy_node, expressions
 from tvm_rnn.compiler.passes.streams import axes
@@ -59,7 +61,8 @@ def _concatenated(walk: Walk, parts: list[Tensor], place: int, x: Timed) -> Time
 
 def _sliced(walk: Walk, node: Node, op: Slice, x: Timed) -> Timed | Tensor:
     length, count = node.operands[0].shape[x.axis], node.results[0].shape[x.axis]
-    if is_one(count) and equals(op.start, length - 1):
+    if is_one(count) and (equals(op.start, length - 1) or walk.rate(op.start) == x.rate):
+        x = walk.clock.delayed(x, walk.shortfall(op.start + 1, x.rate))
         return shaping.slice_along(shaping.window(x.chunk, x.axis, x.chunk.shape[x.axis] - 1, 1), x.axis)
     if op.step < 0:
         raise WholeSequenceError(_BACKWARDS)
@@ -84,11 +87,13 @@ def _padded(walk: Walk, node: Node, op: Pad, x: Timed) -> Timed:
 
 def _summed(walk: Walk, x: Timed) -> Timed:
     """The total has 64 bits, as it has within a chunk."""
-    x, graph = walk.clock.masked(walk.clock.delayed(x, 0)), walk.graph
+    x, graph = walk.clock.masked(x), walk.graph
     wide, frames = "float64" if is_real(x.chunk.dtype) else "int64", x.chunk.shape[x.axis]
-    total = control.resume(
-        f"{graph.label.name}.total", shaping.full(graph, replaced(x.chunk.shape, x.axis, 1), 0, wide)
-    )
+    initial = shaping.full(graph, replaced(x.chunk.shape, x.axis, 1), 0, wide)
+    if x.head:
+        head = reducing.running_sum(graph.cast(x.head, wide), x.axis)
+        x, initial = x._replace(head=graph.cast(head, x.chunk.dtype)), shaping.window(head, x.axis, -x.delay - 1, 1)
+    total = control.resume(f"{graph.label.name}.total", initial)
     sums = reducing.running_sum(shaping.concat([total, graph.cast(x.chunk, wide)], x.axis), x.axis)
     control.commit(total, shaping.window(sums, x.axis, frames, 1))
     return x._replace(chunk=graph.cast(shaping.window(sums, x.axis, 1, frames), x.chunk.dtype))
@@ -115,7 +120,14 @@ def _slid(walk: Walk, node: Node, x: Timed) -> Results | None:
 
 
 def _exists(walk: Walk, pace: Timed) -> Tensor | None:
-    return walk.clock.positions(pace.rate) >= pace.delay if pace.delay else None
+    return walk.clock.positions(pace.rate) >= pace.delay if pace.delay > 0 else None
+
+
+def _least_delay(walk: Walk, finals: list[Tensor], steps: Dim, rate: Fraction) -> int:
+    """A layer must keep up with a longer sequence, and its final states must not pass the end of a shorter one."""
+    read = {*walk.graph.outputs.values(), *(x for node in walk.graph.main.nodes for x in node.reads())}
+    shortfall = walk.shortfall(steps, rate)
+    return min(shortfall, 0) if read.isdisjoint(finals) else shortfall
 
 
 def _recurrent(walk: Walk, node: Node, op: Recurrent) -> Results:
@@ -124,23 +136,28 @@ def _recurrent(walk: Walk, node: Node, op: Recurrent) -> Results:
         raise WholeSequenceError(_BACKWARDS)
     if "lengths" in op.controls:
         node, op = _without_lengths(walk, node, op)
-    pace, label, operands = walk.aligned(node, least=0)
+    rate = next(walk.timed[x].rate for x in node.operands if x in walk.timed)
+    least = _least_delay(walk, node.results[: len(op.states)], node.sizes[0], rate)
+    pace, label, operands = walk.aligned(node, least)
     first = 1 + len(op.states)
     if "keep" in op.controls and isinstance(keep := operands[place := first + op.controls.index("keep")], Timed):
         operands[place] = walk.clock.masked(keep, 1)
     x, *others = walk.spread(node, label, operands, walk.clock.frames(pace.rate))
-    names = (f"{node.label.name}.{state.name}" for state in op.states)
-    states, controls = (
-        list(map(control.resume, names, others)),
-        dict(zip(op.controls, others[first - 1 :], strict=True)),
-    )
+    initial, controls = others[: first - 1], dict(zip(op.controls, others[first - 1 :], strict=True))
+    heads: Sequence[Tensor | None] = [None] * len(op.sequences)
+    if pace.head:
+        head, *others = walk.spread(node, label, operands, -pace.delay, head=True)
+        early = dict(zip(op.controls, others[first - 1 :], strict=True))
+        heads, initial = products.recurrent(head, op, initial, op.sequences, **early)
+    states = [control.resume(f"{node.label.name}.{s.name}", start) for s, start in zip(op.states, initial, strict=True)]
     if exists := _exists(walk, pace):
         exists = shaping.broadcast(shaping.along(exists, op.input_axes.index(axes.STEPS), 2), x.shape[:2])
         controls["mask"] = controls["mask"] & exists if "mask" in controls else exists
     sequences, finals = products.recurrent(x, op, states, op.sequences, **controls)
     for state, final in zip(states, finals, strict=True):
         control.commit(state, final)
-    return [*finals, *(Timed(y, op.output_axes.index(axes.STEPS), pace.rate, pace.delay) for y in sequences)]
+    axis = op.output_axes.index(axes.STEPS)
+    return [*finals, *(Timed(y, axis, pace.rate, pace.delay, h) for y, h in zip(sequences, heads, strict=True))]
 
 
 def _without_lengths(walk: Walk, node: Node, op: Recurrent) -> tuple[Node, Recurrent]:
@@ -177,17 +194,16 @@ def _loop(walk: Walk, node: Node, op: control.Loop) -> Results | None:
     ):
         return None
     walk.over_time.add(node)
-    delay = max(0, *(x.delay for x in reads.values()))
+    count, rate = len(node.operands), next(iter(reads.values())).rate
+    delay = max(_least_delay(walk, node.results[:count], op.count, rate), *(x.delay for x in reads.values()))
     reads = {inner: walk.clock.delayed(x, delay) for inner, x in reads.items()}
     pace, copies = next(iter(reads.values())), {x: walk.static(x) for x in tensors}
-    exists, names = _exists(walk, pace), op.names or [f"state{n}" for n in range(len(node.operands))]
-    states = [
-        control.resume(f"{node.label.name}.{name}", copies[x]) for name, x in zip(names, node.operands, strict=False)
-    ]
+    exists, names = _exists(walk, pace), op.names or [f"state{n}" for n in range(count)]
 
-    def step(counter: Dim, held: list[Tensor]) -> list[Tensor]:
+    def step(counter: Dim, held: list[Tensor], head: bool = False) -> list[Tensor]:
         copies.update(zip(block.parameters, held, strict=True))
-        copies.update((inner.results[0], shaping.window(x.chunk, x.axis, counter, 1)) for inner, x in reads.items())
+        for inner, x in reads.items():
+            copies[inner.results[0]] = shaping.window(x.head if head and x.head else x.chunk, x.axis, counter, 1)
         walk.graph.current.requirements += [
             r
             for r in block.requirements
@@ -200,7 +216,13 @@ def _loop(walk: Walk, node: Node, op: control.Loop) -> Results | None:
             results[place] = arithmetic.where(shaping.select(exists, 0, counter), results[place], old)  # type: ignore[arg-type]
         return results
 
+    initial = [copies[x] for x in node.operands]
+    heads: Sequence[Tensor | None] = [None] * (len(node.results) - count)
+    if pace.head:
+        early = control.loop(walk.graph, -delay, initial, partial(step, head=True))
+        initial, heads = early[:count], early[count:]
+    states = [control.resume(f"{node.label.name}.{name}", x) for name, x in zip(names, initial, strict=False)]
     results = control.loop(walk.graph, walk.clock.frames(pace.rate), states, step)
     for state, final in zip(states, results, strict=False):
         control.commit(state, final)
-    return [*results[: len(states)], *(Timed(y, 0, pace.rate, delay) for y in results[len(states) :])]
+    return [*results[:count], *(Timed(y, 0, rate, delay, h) for y, h in zip(results[count:], heads, strict=True))]

@@ -33,7 +33,7 @@ class Walk:
         """`lengths` are those of the whole inputs. `rule` takes the nodes that mix frames."""
         self.clock, self.graph, self.timed, self._rule = clock, clock.graph, dict(inputs), rule
         self._time = [name for length in lengths for name in variables(length)]
-        self.is_fixed = not self._time
+        self.is_fixed, self._length = not self._time, lengths[0]
         self.copies: dict[Tensor, Tensor] = {}  # of tensors with no time axis
         self.so_far: dict[Tensor, int] = {}  # those of them that follow from the frames so far, with their delays
         self._unknown: set[Tensor] = set()  # what depends on the length of the whole
@@ -58,6 +58,13 @@ class Walk:
         if not equals(self.growth(size), 0):
             raise WholeSequenceError
         return self.graph.constant(self._at(size, _AGE)).numbers("a count of frames")[0]
+
+    def shortfall(self, size: Dim, rate: Fraction) -> int:
+        """The delay at which a sequence of this size ends together with the input."""
+        length, frames = self._at(self._length, _AGE), self._at(size, _AGE)
+        if not (isinstance(length, int) and isinstance(frames, int)):
+            return 0
+        return int((length - length % self.clock.stride) * rate) - frames
 
     def static(self, x: Tensor) -> Tensor:
         """A tensor that all frames share."""
