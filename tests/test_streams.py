@@ -271,6 +271,24 @@ def test_a_loop_waits_for_its_first_frame(tmp_path, compiled):
     assert_same_after_delay(np.concatenate(found), model.reference()[1](inputs)["y"], 2, 0)
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "c = Conv<strides = [3]>(a, K)  y = Add(c, b)",
+        "c = ConvTranspose<strides = [3]>(b, K)  y = Concat<axis = 1>(c, a)",
+    ],
+)
+def test_inputs_at_two_rates(layers, order, tmp_path, compiled):
+    model = onnx_models.read(
+        tmp_path, f"(float[1, 2, A] a, float[1, 2, B] b) => (float[] y) {{ {layers} }}", K=(2, 2, 3)
+    )
+    stream, inputs = compiled(model, stream=dict.fromkeys(order, 2)).stream(), random_inputs(model, A=21, B=7)
+    chunks = zip(np.split(inputs["a"], [3, 9], 2), np.split(inputs["b"], [1, 3], 2), strict=True)
+    found = np.concatenate([stream.run({"a": a, "b": b})["y"] for a, b in chunks], 2)
+    assert_same_after_delay(found, model.reference()[1](inputs)["y"], stream.delay["y"], 2)
+
+
 ENDS = {
     "state": "s, y = GRU<hidden_size = 2>(p, W, R)",
     "last frame": "y = Gather(p, last)",

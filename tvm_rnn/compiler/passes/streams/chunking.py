@@ -9,10 +9,10 @@ from tvm import tirx
 from tvm_rnn.compiler.passes import carrying
 from tvm_rnn.compiler.passes.streams.clock import Clock, StrideError, Timed
 from tvm_rnn.compiler.passes.streams.mixing import mixed
-from tvm_rnn.compiler.passes.streams.walk import Walk, WholeSequenceError
+from tvm_rnn.compiler.passes.streams.walk import Walk, WholeSequenceError, paces
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.model.graph import Axes, Graph, Input
-from tvm_rnn.model.sizes import LONG, is_equal, simplified, text, typical
+from tvm_rnn.model.sizes import LONG, is_equal, simplified, substituted, text
 from tvm_rnn.model.tensor import Block, Lag, Tensor
 from tvm_rnn.ops.base import Dim, is_one, replaced
 
@@ -39,8 +39,14 @@ def follow(graph: Graph, time: Axes, units: Callable[[int], Dim]) -> Chunked:
 def _attempt(graph: Graph, block: Block, time: Axes, clock: Clock) -> Chunked:
     wholes = {spec.name: spec.tensor for name in time for spec in graph.inputs if spec.name == name}
     lengths, inputs = [x.shape[time[name]] for name, x in wholes.items()], {}
+    free = paces(graph, lengths)
+
+    def growth(size: Dim) -> int:
+        short, long = (int(substituted(size, {n: int(k * LONG**2 * p) for n, p in free.items()})) for k in (1, 2))
+        return long - short or long
+
     for (name, x), length in zip(wholes.items(), lengths, strict=True):
-        rate = Fraction(*(typical(size, 2 * LONG**2) - typical(size, LONG**2) or size for size in (length, lengths[0])))
+        rate = Fraction(growth(length), growth(lengths[0]))
         rate = rate.limit_denominator(LONG)
         inputs[name] = Timed(
             graph.variable(replaced(x.shape, time[name], clock.frames(rate)), x.dtype), time[name], rate

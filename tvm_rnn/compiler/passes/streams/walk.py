@@ -4,13 +4,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+from tvm import tirx
+
 from tvm_rnn.compiler.passes.rewriting import copy_node, expressions
 from tvm_rnn.compiler.passes.streams import axes
 from tvm_rnn.compiler.passes.streams.clock import Clock, Timed
 from tvm_rnn.errors import Error
 from tvm_rnn.model import shaping
 from tvm_rnn.model.control import Start
-from tvm_rnn.model.sizes import cancelled, equals, mentions, product, simplified, substituted, variables
+from tvm_rnn.model.sizes import LONG, cancelled, equals, mentions, product, simplified, substituted, variables
 from tvm_rnn.model.tensor import Node, Tensor
 from tvm_rnn.ops.base import Dim, Port, is_one, replaced
 from tvm_rnn.ops.indices import Checked
@@ -28,11 +30,29 @@ class WholeSequenceError(Error):
         super().__init__(reason)
 
 
+def paces(graph: Graph, lengths: Sequence[Dim]) -> dict[tirx.Var, Fraction]:
+    """How fast each free length grows beside the first. A file names each on its own, so only its checks tell."""
+    names = [name for length in lengths for name in variables(length)]
+    found = dict.fromkeys(names[:1], Fraction(1))
+    equations = [r.condition for r in graph.main.requirements if isinstance(r.condition, tirx.EQ)]
+    for equation in equations * len(names):
+        gap = equation.a - equation.b
+        known, new = ([name for name in variables(gap) if (name in found) == side] for side in (True, False))
+        if not known or len(new) != 1 or new[0] not in set(names):
+            continue
+        given = {name: int(_AGE * found[name]) for name in known}
+        at_once, later = (int(substituted(gap, given | {new[0]: length})) for length in (0, _AGE))
+        pace = Fraction(at_once, at_once - later or 1)
+        if 0 < pace.numerator <= LONG and pace.denominator <= LONG:  # an offset between the two gives no simple ratio
+            found[new[0]] = pace
+    return dict.fromkeys(names, Fraction(1)) | found
+
+
 class Walk:
     def __init__(self, clock: Clock, lengths: Sequence[Dim], inputs: Mapping[Tensor, Timed], rule: Rule) -> None:
         """`lengths` are those of the whole inputs. `rule` takes the nodes that mix frames."""
         self.clock, self.graph, self.timed, self._rule = clock, clock.graph, dict(inputs), rule
-        self._time = [name for length in lengths for name in variables(length)]
+        self._time = paces(self.graph, lengths)
         self.is_fixed, self._length = not self._time, lengths[0]
         self.copies: dict[Tensor, Tensor] = {}  # of tensors with no time axis
         self.so_far: dict[Tensor, int] = {}  # those of them that follow from the frames so far, with their delays
@@ -47,7 +67,9 @@ class Walk:
         return simplified(self._at(size, 2 * _AGE) - self._at(size, _AGE))
 
     def _at(self, size: Dim, length: int) -> Dim:
-        return substituted(self.graph.facts.resolved(size), dict.fromkeys(self._time, length))
+        return substituted(
+            self.graph.facts.resolved(size), {name: int(length * pace) for name, pace in self._time.items()}
+        )
 
     def rate(self, size: Dim) -> Fraction | None:
         is_steady = isinstance(growth := self.growth(size), int) and growth > 0
