@@ -57,6 +57,10 @@ def precision_key(program: Program, options: Options) -> records.Workload:
         digest.update(call.label.name.encode(errors="replace"))
         for array in operators.weights(call.operator):
             digest.update(np.ascontiguousarray(array).data)
+    # Weights between the layers, such as a norm's, scale errors too. Fixed shapes may repeat or reorder their values.
+    arrays = (x.array for node in program.graph.main.all_nodes() for x in node.operands)
+    values = [array.ravel() for array in arrays if array is not None and array.dtype.kind == "f"]
+    digest.update(np.unique(np.concatenate([[0, 1], *values]) + 0.0).data)
     return {"operator": "precisions", "weights": digest.hexdigest()[:32], "core": options.target.core}
 
 
