@@ -141,7 +141,10 @@ class Chooser:
 
     def _error(self, library: Path) -> float:
         found = self._farm.on_any(lambda board: board.outputs(library, self._whole.calls))
-        self._expected = self._expected or found
+        if not self._expected:
+            self._expected = found
+            for name in (name for outputs in found for name, y in outputs.items() if np.isnan(y).any()):
+                raise Error(f"output {name!r} has NaN in float32 on these `inputs`, so its error cannot be measured")
         errors = (
             _largest_error(ours[name], exact[name])
             for ours, exact in zip(found, self._expected, strict=True)
