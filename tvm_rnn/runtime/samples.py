@@ -55,12 +55,15 @@ def are_stacked(manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> bool:
 
 def calls(manifest: Mapping[str, Any], given: Any) -> list[Arrays]:
     """From one call's inputs, a list of them, frames along an extra first axis, or the whole sequence of a `stream`."""
+    specs = manifest["inputs"]
     if isinstance(given, Mapping) and manifest["stream"]:
-        return list(chunks.cut(manifest, checked_inputs(manifest["inputs"], given)))
+        return list(chunks.cut(manifest, checked_inputs(specs, given)))
+    supplied = [spec["name"] for spec in specs if spec["state"] and not manifest["backwards"]]
     if isinstance(given, Mapping):
-        given = frames(given) if are_stacked(manifest, given) else [given]
+        arrays = checked_inputs(specs, given, supplied)
+        stacked = {name: x for name, x in arrays.items() if are_stacked(manifest, {name: x})}
+        given = [arrays | frame for frame in frames(stacked)] if stacked else [arrays]
     if not isinstance(given, Sequence) or not given:
         raise mismatch("inputs", "a dict of arrays by name, or a list of such dicts", type(given).__name__)
-    supplied = [spec["name"] for spec in manifest["inputs"] if spec["state"]]
-    checked = [checked_inputs(manifest["inputs"], inputs, supplied) for inputs in given]
+    checked = [checked_inputs(specs, inputs, supplied) for inputs in given]
     return [checked[0], *({name: x for name, x in inputs.items() if name not in supplied} for inputs in checked[1:])]

@@ -134,8 +134,8 @@ class Board:
         """Several calls are a stream, whose results leave out what is only its state."""
         loaded = open_library(path, self.session)
         manifest = loaded.manifest
-        if len(calls) == 1 and not manifest["carry"]:
-            return [first_call(loaded, calls[0]).run()]
+        if manifest["backwards"] or (len(calls) == 1 and not manifest["carry"]):  # the former cannot stream
+            return [first_call(loaded, inputs).run() for inputs in calls]
         supplied = {spec["name"] for spec in manifest["inputs"] if spec["state"]}
         states = {name for name, fed in (manifest["carry"] or manifest["likely_carry"]).items() if fed in supplied}
         states = states if len(states) < len(manifest["outputs"]) else set()

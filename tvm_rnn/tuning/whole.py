@@ -1,6 +1,7 @@
 """The whole model: built with any records and precisions, and run on the user's inputs or on made-up ones."""
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,13 +30,26 @@ class Whole:
         """Where running `is_slow`, the user's inputs serve for errors only, if made-up ones will do for times."""
         self.program, self.options = program, options
         self.manifest = Interface(program).manifest() | program.facts
-        self.calls = [] if given is None else samples.calls(self.manifest, given)
+        self.calls = [] if given is None else self._calls(given)
         made_up = (samples.made_up(self.manifest, {}, length) for length in _LENGTHS if is_slow or not self.calls)
         self.inputs = next(
             filter(self._suits, made_up), self.calls[0] if self.calls else samples.made_up(self.manifest, {})
         )
         self.dims = self._dims(self.inputs)
         self._paths = (folder / f"whole{number}.so" for number in itertools.count())
+
+    def _calls(self, given: Any) -> list[samples.Arrays]:
+        """A state that only `carry` would feed back is taken from the inputs, which hides its drift."""
+        own = [spec["name"] for spec in self.manifest["inputs"] if spec["state"] and not self.manifest["backwards"]]
+        pairs = self.manifest["likely_carry"]
+        hint = f"If the model passes its own state, give carry={pairs}" if set(pairs.values()) - set(own) else ""
+        try:
+            calls = samples.calls(self.manifest, given)
+        except Error as error:
+            raise Error(f"{error}. {hint}" if hint else str(error)) from None
+        if hint and len(calls) > 1:
+            warnings.warn(f"no output is fed back between the calls, so drift may not count. {hint}", stacklevel=4)
+        return calls
 
     def _dims(self, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
         return all_sizes(self.manifest, {name: array.shape for name, array in inputs.items()})
