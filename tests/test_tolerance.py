@@ -9,7 +9,10 @@ import pytest
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.cli import main
-from tvm_rnn.runtime import library
+from tvm_rnn.compiler import kernels
+from tvm_rnn.compiler.options import checked_options, choose_target
+from tvm_rnn.compiler.tracing import program_of
+from tvm_rnn.runtime import library, samples
 
 A55 = "emulator:cortex-a55"
 FRAMES = {"x": np.random.default_rng(1).normal(size=(12, 1, 1, 128)).astype(np.float32)}
@@ -107,3 +110,46 @@ def test_a_build_says_when_narrower_weights_would_help(width, precision, is_hint
     model = onnx_models.gru_and_dense(tmp_path / "m.onnx", hidden=width)
     assert main(["build", str(model), "-o", str(tmp_path / "m.so"), "--precision", precision]) == 0
     assert ("gru is bound by reading its weights" in capsys.readouterr().out) == is_hinted
+
+
+def test_inputs_that_give_nan_are_refused(tmp_path):
+    with pytest.raises(tvm_rnn.Error, match="has NaN in float32"):
+        tvm_rnn.tune(network(), seconds=1, tolerance=0.1, inputs={"x": FRAMES["x"] * np.nan}, log=tmp_path)
+
+
+def test_the_choice_belongs_to_the_weights_between_layers_too():
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.PReLU(8)).eval()
+
+    def key():
+        options = checked_options(choose_target(None, None), None, 1, None, None, None, None, None, None)
+        return kernels.precision_key(program_of(tvm_rnn.from_torch(module, (torch.zeros(1, 8),)), options), options)
+
+    before = key()
+    assert key() == before
+    module[1].weight.data *= 100
+    assert key() != before
+
+
+@pytest.mark.filterwarnings("ignore:nothing faster")
+def test_the_calls_of_a_bidirectional_model_stand_alone(tmp_path):
+    torch = pytest.importorskip("torch")
+    model = tvm_rnn.from_torch(torch.nn.GRU(8, 8, bidirectional=True).eval(), (torch.zeros(3, 1, 8),))
+    inputs = [{next(iter(model.input_shapes())): np.full((3, 1, 8), x)} for x in (0.5, -1.0)]
+    assert tvm_rnn.tune(model, seconds=1, tolerance=0.1, inputs=inputs, log=tmp_path)[0]["model"]["error"] <= 0.1
+
+
+def test_an_input_that_is_not_stacked_goes_to_every_frame():
+    ranks = {"x": [2], "rate": []}
+    specs = [{"name": n, "shape": s, "dtype": "int64", "optional": False, "state": False} for n, s in ranks.items()]
+    manifest = {"inputs": specs, "stream": {}, "backwards": []}
+    assert [call["rate"] for call in samples.calls(manifest, {"x": [[1, 2]] * 3, "rate": 8})] == [8] * 3
+    with pytest.raises(tvm_rnn.Error, match="input 'x'"):
+        samples.calls(manifest, {"x": [[1, 2], [3]], "rate": 8})
+
+
+def test_one_command_verifies_frames_that_have_no_state_to_carry(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = str(onnx_models.gru_and_dense(tmp_path / "m.onnx"))
+    np.savez("in.npz", x=np.ones((4, 9, 1, 10)))
+    assert main(["tune", model, "--seconds", "1", "-o", "m.so", "--input", "in.npz"]) == 0

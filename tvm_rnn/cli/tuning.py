@@ -6,8 +6,10 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 import tvm_rnn
-from tvm_rnn import arguments
+from tvm_rnn import arguments, files
 from tvm_rnn.cli.building import hint_lines
 from tvm_rnn.cli.report import Report, chart, check_plot, table
 from tvm_rnn.cli.running import named, read_arrays
@@ -42,10 +44,21 @@ def tune(
         return Report(layers, lines)
     options["precision"] = "auto" if tolerance else options["precision"]
     path = tvm_rnn.build(source, output, log=log, **options)
-    carry = manifest["likely_carry"] if inputs and samples.are_stacked(manifest, inputs) else {}
-    check = verify(model, str(path), input, carry, None, device, None)
+    with files.scratch_folder() as scratch:
+        carry = {}
+        if inputs and samples.are_stacked(manifest, inputs):
+            carry, input = manifest["carry"] or manifest["likely_carry"], str(scratch / "frames.npz")
+            np.savez(input, **_to_verify(samples.calls(manifest, inputs), carry))
+        check = verify(model, str(path), input, carry, None, device, None)
     layers[0]["model"] |= {"library": str(path), "verified": check.data}
     return Report(layers, [*lines, *check.lines, f"wrote {path} and {path.with_suffix('.h')}"], check.failure)
+
+
+def _to_verify(calls: list[samples.Arrays], carry: Mapping[str, str]) -> dict[str, Any]:
+    """`verify` takes frames only with a state to carry, which starts from zero."""
+    if not carry:
+        return calls[0]
+    return {name: np.stack([call[name] for call in calls]) for name in calls[-1] if name not in carry.values()}
 
 
 def _manifest(source: Model, options: Mapping[str, Any]) -> dict[str, Any]:
