@@ -12,6 +12,7 @@ from tvm_rnn.compiler.passes.streams.clock import Clock, Timed
 from tvm_rnn.errors import Error
 from tvm_rnn.model import shaping
 from tvm_rnn.model.control import Start
+from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.sizes import LONG, cancelled, equals, mentions, product, simplified, substituted, variables
 from tvm_rnn.model.tensor import Node, Tensor
 from tvm_rnn.ops.base import Dim, Port, is_one, replaced
