@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WORDS ?= activationist
 
 EMULATOR := qemu-user libstdc++6-arm64-cross
-TESTING := $(EMULATOR) cmake gcc g++ openssh-client openssh-server adb busybox dropbear-bin libnss-wrapper mksh toybox
+TESTING := $(EMULATOR) libc6-armhf-cross cmake gcc g++ openssh-client openssh-server adb busybox dropbear-bin libnss-wrapper mksh toybox
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

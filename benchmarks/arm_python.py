@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from tvm_rnn import devices
+from tvm_rnn.cache import cached
 from tvm_rnn.estimator.cores import CoreTable
 
 _WHEEL_TAGS = "_2_28", "_2_27", "2014"
@@ -15,7 +15,7 @@ _WHEEL_TAGS = "_2_28", "_2_27", "2014"
 
 def root(packages: list[str]) -> Path:
     pins = [f"{package}=={version(package)}" for package in packages]
-    return devices.cached("arm-python", str(pins), lambda folder: _fill(folder, pins))
+    return cached("arm-python", str(pins), lambda folder: _fill(folder, pins))
 
 
 def _fill(folder: Path, pins: list[str]) -> None:

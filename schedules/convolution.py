@@ -75,7 +75,7 @@ def _choose_winograd(op: Convolution, geometry: Geometry, settings: Settings) ->
     # One free axis is often a stream's few frames.
     is_doubtful = len(op.windows) == 1 and not isinstance(geometry.rows, int)
     default = 0 if is_doubtful else min((0, *forms), key=cost)
-    return forms.get(settings.choices.pick("winograd", default, (0, *forms)))
+    return forms.get(settings.choices.pick_layout("winograd", (default, 0, *forms), int))
 
 
 class _Chunks:

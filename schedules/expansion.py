@@ -12,7 +12,8 @@ from tvm_rnn.ops.approximations import Keep
 from tvm_rnn.schedules import intrinsics
 from tvm_rnn.schedules.settings import Machine
 
-_REWRITTEN = {*approximations.BY_NAME, *approximations.BY_TANH, "if_then_else"}
+_ROUNDINGS = {"nearbyint": approximations.nearest_by_adding, "floor": approximations.floor_by_adding}
+_REWRITTEN = {*approximations.BY_NAME, *approximations.BY_TANH, *_ROUNDINGS, "if_then_else"}
 Tanh = Callable[[Keep, Expr, float], tuple[Expr, Expr]]
 Rule = tuple[tuple[type, ...], Callable[[Keep, Expr], Expr]]
 
@@ -28,10 +29,10 @@ def expand(body: tirx.Stmt, machine: Machine) -> tirx.Stmt:
     # NEON's multiply-add overwrites its sum, so Horner's rule would have to copy a constant for every term.
     tanh = approximations.tanh_by_powers if machine.is_aarch64 else approximations.tanh_by_horner
     rules: list[Rule] = [
-        ((tirx.Mul,), partial(_with_one_division, tanh)),
-        ((Call,), partial(_approximated, tanh)),
-        ((tirx.Min, tirx.Max), with_intrinsic),
+        ((Call,), _without_division) if machine.is_armv7 else ((tirx.Mul,), partial(_with_one_division, tanh))
     ]
+    rules += [((Call,), partial(_approximated, tanh)), ((tirx.Min, tirx.Max), with_intrinsic)]
+    rules += [] if "round" in machine.instructions else [((Call,), _without_rounding)]
     found: list[Expr] = []
     tvm_ffi.structural_walk(body, [(kind, found.append) for kind in (Call, tirx.Min, tirx.Max)])
     is_plain = all(isinstance(node, Call) and _name(node) not in _REWRITTEN for node in found)  # as a long tile is
@@ -64,6 +65,21 @@ def _with_one_division(tanh: Tanh, keep: Keep, product: tirx.Mul) -> Expr:
 
     (a, b), (c, d) = fraction(product.a), fraction(product.b)
     return a * c / (b * d)
+
+
+def _without_division(keep: Keep, call: Call) -> Expr:
+    """Of the activations. Other divisions stay exact, and go a lane at a time."""
+    if _is_by_tanh(call):
+        scale, offset = approximations.BY_TANH[_name(call)]
+        value = approximations.tanh_by_reciprocal(keep, call.args[0], scale, intrinsics.reciprocal)
+        return value + offset if offset else value
+    if _name(call) == "logistic":
+        return intrinsics.reciprocal(keep, approximations.exp(keep, -call.args[0]) + 1)
+    return call
+
+
+def _without_rounding(keep: Keep, call: Call) -> Expr:
+    return _ROUNDINGS[_name(call)](keep, *call.args) if _name(call) in _ROUNDINGS else call
 
 
 def _approximated(tanh: Tanh, keep: Keep, call: Call) -> Expr:

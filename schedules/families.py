@@ -49,6 +49,7 @@ class Family:
     columns: int = 1  # that one register of partial sums holds, in vectors of float32
     rows: int = 1  # that one instruction multiplies
     partial_registers: float = 0  # for each vector of float32 sums
+    is_shareable: bool = True  # whether the families of the architecture's other cores can read its weights
     cost: StepCounts = StepCounts()  # noqa: RUF009
 
     @property
@@ -63,6 +64,8 @@ class Family:
     def registers(self, machine: Machine, rows: int, vectors: int) -> int:
         """What a tile needs, if none is to spill."""
         sums = round_up(rows, self.rows) * vectors
+        if machine.is_armv7:  # half a register holds a row's next steps, and products of bytes take two more
+            return sums + int(sums * self.partial_registers) + math.ceil(rows / 2) + (5 if self.instruction else 3)
         if machine.is_aarch64:  # a register holds several steps of a row, and each multiplication takes one lane of it
             operands = rows * (2 if self.instruction else 1) + min(math.ceil(vectors / self.columns), 4)
             return sums + int(sums * self.partial_registers) + operands
@@ -86,7 +89,10 @@ _INT8 = Family(
 )
 _UNSIGNED = replace(_INT8, packing=intrinsics.unsigned, weight_offset=intrinsics.UNSIGNED_OFFSET)
 
+_WIDENING = replace(_INT8, x="int16", packing=intrinsics.halves_apart, cost=StepCounts(each_sum=3, each_row=2))
+
 FAMILIES = (
+    replace(FLOAT32, name="vmla", needs="neon32"),
     FLOAT32,
     replace(
         _FP16,
@@ -101,6 +107,7 @@ FAMILIES = (
         cost=StepCounts(each_sum=0.5),
     ),
     replace(_FP16, name="fcvtl", needs="neon", tiny=4096, cost=StepCounts(each_vector=1)),
+    replace(_FP16, name="vcvt", needs="neon32", tiny=4096, cost=StepCounts(each_vector=1)),
     replace(_FP16, name="vcvtph2ps"),
     replace(
         _INT8,
@@ -111,18 +118,13 @@ FAMILIES = (
         suits=_several_rows,
         instruction=intrinsics.smmla,
         rows=2,
+        is_shareable=False,
         cost=StepCounts(each_row=0.5),
     ),
     replace(_INT8, name="sdot", needs="dotprod", instruction=intrinsics.sdot),
-    replace(
-        _INT8,
-        name="smlal",
-        needs="neon",
-        x="int16",
-        instruction=intrinsics.smlal,
-        packing=intrinsics.halves_apart,
-        cost=StepCounts(each_sum=3, each_row=2),
-    ),
+    replace(_WIDENING, name="smlal", needs="neon", instruction=intrinsics.smlal, is_shareable=False),
+    replace(_INT8, name="smull", needs="neon", instruction=intrinsics.smull, cost=StepCounts(each_sum=4, each_row=1)),
+    replace(_WIDENING, name="vmlal", needs="neon32", instruction=intrinsics.vmlal),
     replace(_UNSIGNED, name="vpdpbusd", needs="vnni", instruction=intrinsics.vpdpbusd),
     # It adds two products in 16 bits.
     replace(_UNSIGNED, name="vpmaddubsw", needs="avx2", instruction=intrinsics.vpmaddubsw, bounded_together=2),
@@ -130,8 +132,9 @@ FAMILIES = (
 )
 
 
-def choose_family(machine: Machine, precision: str, weight: np.ndarray, rows: int) -> Family:
+def choose_family(machine: Machine, precision: str, weight: np.ndarray, rows: int, is_shared: bool = False) -> Family:
     """A tiny matrix is held in float32, and the caller rounds it to the values that `precision` would store."""
     offered = (family for family in FAMILIES if family.needs is None or family.needs in machine.instructions)
+    offered = (family for family in offered if family.is_shareable or not is_shared)
     best = next(family for family in offered if family.precision == precision and family.suits(weight, rows))
-    return FLOAT32 if weight.size <= best.tiny else best
+    return choose_family(machine, "fp32", weight, rows) if precision != "fp32" and weight.size <= best.tiny else best

@@ -42,9 +42,7 @@ def schedule(
     blocks = loops.get_child_blocks(loops.get_sblock("root"))
     row, unit = loops.get_loops(blocks[-1])
     vectors = step.padded // lanes
-    if (
-        machine.is_aarch64
-    ):  # the vectors are written one after another, and `ordered` overlaps them as the registers allow
+    if machine.is_arm:  # the vectors follow one another, and `ordered` overlaps them as the registers allow
         vector, lane = loops.split(unit, [None, lanes])
         outer, vector = loops.split(vector, [None, vectors if vectors <= abreast + 1 else abreast])
     else:
@@ -63,7 +61,7 @@ def schedule(
     names, parameters = [*step.read, *written], loops.mod["main"].params
     windows = {p.name: strides[name] for p, name in zip(parameters, ["x", "product", *names], strict=True)}
     function, table = _with_table(lower(loops.mod["main"], machine, windows), machine)
-    if machine.is_aarch64:
+    if machine.is_arm:
         function = ordered(function, PIPELINES[machine.pipeline]._replace(load_bytes={}))
     return Gates(function, names, table, step.rows)
 
@@ -90,7 +88,7 @@ def _with_table(function: tirx.PrimFunc, machine: Machine) -> tuple[tirx.PrimFun
         return tirx.BufferLoad(table, [tirx.Ramp(place(node.value.value, machine.lanes), index(1), machine.lanes)])
 
     body = function.body
-    for rule in [(tirx.Mul, with_lane), (tirx.Broadcast, as_vector)] if machine.is_aarch64 else []:
+    for rule in [(tirx.Mul, with_lane), (tirx.Broadcast, as_vector)] if machine.is_arm else []:
         body = tvm_ffi.structural_map(body, rule)
     address = tirx.reinterpret(pointer.ty, tirx.handle_add_byte_offset(pointer, 0))
     function = tirx.PrimFunc([*function.params, pointer], tirx.SeqStmt([tirx.DeclBuffer(table, data=address), body]))

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr, PointerType
 
+from tvm_rnn.ops.approximations import Keep
 from tvm_rnn.schedules.settings import Machine
 
 UNSIGNED_OFFSET = 128
@@ -16,9 +17,23 @@ _ASSEMBLY = "tvm_rnn_asm_"
 
 def bounded(machine: Machine, x: Expr, bound: Expr, above: bool) -> Expr:
     """A minimum or maximum that keeps a NaN in x, which TVM's own would lose. It is one instruction."""
-    if machine.is_aarch64:
+    if machine.is_arm:
         return tirx.call_llvm_pure_intrin(x.ty, "llvm.minimum" if above else "llvm.maximum", x, bound)
     return tirx.Select(x > bound if above else x < bound, bound, x)
+
+
+def reciprocal(keep: Keep, x: Expr) -> Expr:
+    """For 32-bit NEON, which cannot divide. Two of Newton's steps bring its estimate within two roundings."""
+    if (lanes := x.ty.dtype.lanes) == 1:
+        return 1 / x
+    x, parts = keep(x), []
+    for first in range(0, lanes, 4):
+        part = x if lanes == 4 else keep(tirx.Shuffle([x], [min(first + lane, lanes - 1) for lane in range(4)]))
+        guess = keep(tirx.call_llvm_pure_intrin(part.ty, "llvm.arm.neon.vrecpe", part))
+        for _ in range(2):
+            guess = keep(guess * tirx.call_llvm_pure_intrin(part.ty, "llvm.arm.neon.vrecps", part, guess))
+        parts.append(guess)
+    return parts[0] if lanes == 4 else tirx.Shuffle(parts, list(range(lanes)))
 
 
 def reach(base: Expr, offset: int) -> tuple[Expr, Expr]:
@@ -28,9 +43,7 @@ def reach(base: Expr, offset: int) -> tuple[Expr, Expr]:
 
 
 def prefetch(machine: Machine, base: Expr, offset: int) -> tirx.Stmt:
-    if (
-        machine.is_aarch64
-    ):  # LLVM's own would make this address the loop's pointer, and leave the loads out of its reach
+    if machine.is_aarch64:  # LLVM's own would make this address the loop's pointer, out of the loads' reach
         return tirx.Evaluate(assembly("void", "prfm pldl1keep, [$0, $1]", "r,i", *reach(base, offset)))
     for_reading, into_every_cache, of_data = 0, 3, 1
     address = tirx.handle_add_byte_offset(base, offset)
@@ -111,10 +124,31 @@ def smlal(total: Expr, weight: Expr, *pairs: Expr) -> Expr:
     def products(half: int) -> Expr:
         # Left to itself, LLVM repeats the pair over half a register only, and then has to move the upper weights down.
         operands = _bytes(weight), _bytes(pinned(tirx.Broadcast(pairs[half].value, 8)))
-        halves = (tirx.Shuffle([operand], list(range(8 * half, 8 * half + 8))) for operand in operands)
-        return tirx.call_llvm_pure_intrin("int16x8", "llvm.aarch64.neon.smull", *halves)
+        return tirx.call_llvm_pure_intrin("int16x8", "llvm.aarch64.neon.smull", *_halves(operands, half))
 
     return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.saddlp", products(0) + products(1))
+
+
+def smull(total: Expr, weight: Expr, x: Expr) -> Expr:
+    """smull, smull2, addp and sadalp: one instruction more than `smlal`, on weights in the order that sdot takes."""
+    operands = _bytes(weight), _bytes(pinned(x))
+    products = (tirx.call_llvm_pure_intrin("int16x8", "llvm.aarch64.neon.smull", *_halves(operands, n)) for n in (0, 1))
+    pairs = tirx.call_llvm_pure_intrin("int16x8", "llvm.aarch64.neon.addp", *products)
+    return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.saddlp", pairs)
+
+
+def vmlal(total: Expr, weight: Expr, *pairs: Expr) -> Expr:
+    """vmull, vmlal and vpadal: the same as `smlal`, where each half of a register is a register of its own."""
+
+    def products(half: int) -> Expr:
+        operands = *_halves([_bytes(weight)], half), _bytes(tirx.Broadcast(pairs[half].value, 4))
+        return tirx.call_llvm_pure_intrin("int16x8", "llvm.arm.neon.vmulls", *operands)
+
+    return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.arm.neon.vpaddls", products(0) + products(1))
+
+
+def _halves(registers: Iterable[Expr], half: int) -> list[Expr]:
+    return [tirx.Shuffle([register], list(range(8 * half, 8 * half + 8))) for register in registers]
 
 
 def halves_apart(words: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ class Pipeline(NamedTuple):
     latency: int  # of arithmetic
     fused_latency: int  # of a multiply-add, except into the accumulator of the next
     load_bytes: Mapping[str, int]  # of the operands that are best not loaded one register at a time
+    registers: int = 31  # LLVM makes copies and spills if it has none to spare
 
     @property
     def splits_loads(self) -> bool:
@@ -41,9 +42,10 @@ PIPELINES = {
     "cortex-a55": Pipeline(_UNITS | {"high": "m", "insert": "i"}, 4, 4, {"x": 8}),
     # Two pipes with a latency of four look like one with a latency of eight.
     "other": Pipeline(_UNITS, 6, 8, {"weight": 32}),
+    # A Cortex-A7 or A8 takes at least two cycles to issue 128 bits of arithmetic, so few instructions cover a latency.
+    "armv7": Pipeline(_UNITS, 3, 5, {"x": 8}, registers=15),
 }
 _LOAD_LATENCY, _DIVISION_LATENCY, _DIVISION_INTERVAL = 3, 13, 10
-_REGISTERS = 31  # LLVM makes copies and spills if it has none to spare
 _PATIENCE = 32  # an instruction may take a register only if it leaves one for each so many that it overtakes
 
 
@@ -205,7 +207,7 @@ class _Core:
     def _has_room(self, slot: _Slot, oldest: float) -> bool:
         overtaken = slot.place - oldest
         margin = overtaken / _PATIENCE + self._policy.reserve * (slot.kind == "load" and not slot.after)
-        return overtaken <= 0 or self._growth(slot) <= 0 or self._registers + margin < _REGISTERS
+        return overtaken <= 0 or self._growth(slot) <= 0 or self._registers + margin < self._pipeline.registers
 
     def _take(self, slot: _Slot, cycle: int) -> _Slot:
         self._registers += self._growth(slot)

@@ -19,6 +19,8 @@ from tvm_rnn.schedules.settings import Machine, Settings
 from tvm_rnn.schedules.tiles import Tile, tile_function
 from tvm_rnn.schedules.tiling import Shape, choose_tiling
 
+_LOADS = [name for name in PIPELINES if name != "armv7"]
+
 
 def worth_a_thread(settings: Settings) -> int:
     """The multiply-adds below which waking another core costs more than it saves."""
@@ -30,7 +32,7 @@ def _with_loads(settings: Settings) -> Machine:
     """Any aarch64 core can run the order and the width of loads that suit another."""
     machine = settings.machine
     return (
-        replace(machine, pipeline=settings.choices.pick("loads", machine.pipeline, list(PIPELINES)))
+        replace(machine, pipeline=settings.choices.pick("loads", machine.pipeline, _LOADS))
         if machine.is_aarch64
         else machine
     )
@@ -73,7 +75,9 @@ class Product:
         self._least = worth_a_thread(settings)
         self.tasks = settings.threads if outputs * self.inputs * (rows or usual_rows) >= self._least else 1
 
-        family = choose_family(self.machine, settings.precision, dense.weight, rows or usual_rows)
+        family = choose_family(
+            self.machine, settings.precision, dense.weight, rows or usual_rows, bool(settings.fellows)
+        )
         vectors = ceil_div(gates * self.gate_width // self.lanes, self.tasks)
         self.tiling = choose_tiling(name, settings, family, Shape(vectors, self.inputs, rows, usual_rows))
         self.heights = self.tiling.heights(rows)

@@ -274,12 +274,11 @@ class Routine:
         self.emit(tirx.Evaluate(tvm.ir.Call(self.functions.add(name, function), values, ret_ty=function.ret_type)))
 
     def copy(self, target: Pointer, source: Pointer, count: Index) -> None:
-        self._extern("memcpy", target.address, source.address, index(count * np.dtype(target.dtype).itemsize))
+        self._fill("llvm.memcpy", target, source.address, count)
 
     def clear(self, target: Pointer, count: Index) -> None:
         with self.when(count > 0):
-            size = index(count * np.dtype(target.dtype).itemsize)
-            self._extern("memset", target.address, tirx.const(0, "int32"), size)
+            self._fill("llvm.memset", target, tirx.const(0, "int8"), count)
 
     def tasks(self, count: int, threaded: bool | Expr, task: Callable[[Index], None]) -> None:
         """Runs `count` tasks: on TVM's thread pool where `threaded` holds, otherwise one after another."""
@@ -291,8 +290,10 @@ class Routine:
         with self.when(negated(threaded)), self.loop(count) as number:
             task(number)
 
-    def _extern(self, name: str, *arguments: Expr) -> None:
-        self.emit(tirx.Evaluate(tirx.call_extern(PointerType(PrimType("uint8")), name, *arguments)))
+    def _fill(self, intrinsic: str, target: Pointer, source: Expr, count: Index) -> None:
+        """Unlike the C library's functions, these take a size of 64 bits on any processor."""
+        size, is_volatile = index(count * np.dtype(target.dtype).itemsize), tirx.const(False, "bool")
+        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", intrinsic, target.address, source, size, is_volatile)))
 
     def _close(self) -> tirx.Stmt:
         statements = self._blocks.pop() or [tirx.Evaluate(0)]

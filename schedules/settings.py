@@ -1,6 +1,6 @@
 """Everything that a schedule may depend on besides its operator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
@@ -11,13 +11,21 @@ Choice = TypeVar("Choice", int, str)
 class Machine:
     lanes: int  # float32 values in a vector register
     registers: int
-    instructions: frozenset[str]  # what the microkernel families may ask for
+    instructions: frozenset[str]  # what the microkernel families and the approximations may ask for
     in_order: bool = False
     pipeline: str = "other"  # its key in ordering.PIPELINES
 
     @property
     def is_aarch64(self) -> bool:
         return "neon" in self.instructions
+
+    @property
+    def is_armv7(self) -> bool:
+        return "neon32" in self.instructions
+
+    @property
+    def is_arm(self) -> bool:
+        return self.is_aarch64 or self.is_armv7
 
 
 @dataclass
@@ -29,6 +37,8 @@ class Choices:
     """
 
     given: Mapping[str, int | str] = field(default_factory=dict)
+    lead: "Choices | None" = None  # those for another processor, whose packed weights this kernel should share
+    layouts: dict[str, int] = field(default_factory=dict)
     space: dict[str, Sequence[int | str]] = field(default_factory=dict)
     made: dict[str, int | str] = field(default_factory=dict)
 
@@ -37,6 +47,13 @@ class Choices:
         self.made[name] = self.given[name] if self.given.get(name) in self.space[name] else default
         return cast(Choice, self.made[name])
 
+    def pick_layout(self, name: str, ranked: Sequence[Choice], layout: Callable[[Choice], int]) -> Choice:
+        """A choice that decides how weights are packed."""
+        wanted = self.lead and self.lead.layouts.get(name)
+        ranked = [option for option in ranked if layout(option) == wanted] or ranked
+        self.layouts[name] = layout(choice := self.pick(name, ranked[0], ranked))
+        return choice
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -44,3 +61,4 @@ class Settings:
     precision: str = "fp32"
     threads: int = 1
     choices: Choices = field(default_factory=Choices)
+    fellows: Sequence[Machine] = ()  # of the variants that share these weights

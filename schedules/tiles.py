@@ -69,7 +69,7 @@ def tile_function(tile: Tile) -> tirx.PrimFunc:
         function = _with_instruction(function, family.instruction, 4 * tile.machine.lanes)
     if tile.prefetch:
         function = _with_prefetches(function, tile)
-    return ordered(function, PIPELINES[tile.machine.pipeline]) if tile.machine.is_aarch64 else function
+    return ordered(function, PIPELINES[tile.machine.pipeline]) if tile.machine.is_arm else function
 
 
 def _vectors(tile: Tile) -> int:

@@ -57,8 +57,13 @@ def choose_tiling(name: str, settings: Settings, family: Family, shape: Shape) -
         may_be_one = shape.usual_rows == 1 and not shape.rows
         return many + 4 * _cost(machine, family, tilings[tile], shape, 1) if may_be_one else many
 
-    ranked = sorted(tilings, key=cost)
-    tiling = tilings[choices.pick(f"{name}.tile", ranked[0], ranked)]
+    def suits(fellow: Machine, tile: str) -> bool:
+        vectors, left = divmod(tilings[tile].vectors * machine.lanes, fellow.lanes)
+        return not left and family.registers(fellow, 1 if single else 2, vectors) <= fellow.registers
+
+    shareable = [tile for tile in tilings if all(suits(fellow, tile) for fellow in settings.fellows)]
+    ranked = sorted(shareable or tilings, key=cost)
+    tiling = tilings[choices.pick_layout(f"{name}.tile", ranked, lambda tile: tilings[tile].vectors * machine.lanes)]
     if single:  # some prefetchers do better on several streams of weights than on one
         sums = tiling.sums * choices.pick(f"{name}.streams", 1, (1, 2, 4))
         tiling = tiling._replace(sums=min(sums, max(other.sums for other in tilings.values())))
@@ -78,7 +83,7 @@ def _bytes(machine: Machine, family: Family, shape: Shape) -> int:
 
 
 def _usual_prefetch(machine: Machine, family: Family, shape: Shape) -> int:
-    if not machine.is_aarch64:  # its hardware stops at the end of each page, which shows only beyond the second cache
+    if not machine.is_arm:  # its hardware stops at the end of each page, which shows only beyond the second cache
         return 4096 if _bytes(machine, family, shape) >= _SECOND_CACHE else 0
     if "dotprod" in machine.instructions and not machine.in_order:
         return 0  # from Cortex-A76 on, the hardware follows one stream as well, and takes no issue slots for it
@@ -93,7 +98,7 @@ def _usual_prefetch(machine: Machine, family: Family, shape: Shape) -> int:
 def _usual_unroll(machine: Machine, family: Family, single: bool) -> int:
     if PIPELINES[machine.pipeline].splits_loads and not single:
         return 8  # each pass begins by waiting for its first loads
-    return 4 if machine.is_aarch64 or family.weight != family.x or (single and machine.registers > 16) else 2
+    return 4 if machine.is_arm or family.weight != family.x or (single and machine.registers > 16) else 2
 
 
 def _cost(machine: Machine, family: Family, tiling: Tiling, shape: Shape, rows: int) -> float:
@@ -104,7 +109,7 @@ def _cost(machine: Machine, family: Family, tiling: Tiling, shape: Shape, rows: 
         for taken, times in (span, panels // span), (panels % span, panels % span > 0):
             total += rows // height * times * _step_cost(machine, family, height, taken * tiling.vectors)
         rows %= height
-    if machine.is_aarch64 and shape.rows != 1 and _bytes(machine, family, shape) >= _SECOND_CACHE // 2:
+    if machine.is_arm and shape.rows != 1 and _bytes(machine, family, shape) >= _SECOND_CACHE // 2:
         # The first tile on a panel waits for memory, unless it is tall enough to have work meanwhile.
         height = tiling.heights(shape.rows)[0]
         busy = _step_cost(machine, family, height, tiling.vectors) / tiling.vectors

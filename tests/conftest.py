@@ -1,6 +1,7 @@
 import io
 import itertools
 import os
+from functools import cache
 from pathlib import Path
 
 import native
@@ -18,6 +19,7 @@ from tvm_rnn.runtime import library
 from tvm_rnn.target import targets
 
 TARGETS = {"local": "host", "emulator": "cortex-a55", "emulator:cortex-a53": "aarch64"}
+TARGETS |= {f"emulator:{core}": core for core in ("cortex-a7", "cortex-a8")}
 
 
 class Choosing:
@@ -26,7 +28,7 @@ class Choosing:
     def __init__(self, model, device, **options):
         self._options = Options(targets.resolve(TARGETS[device]), **options)
         self._program = pipeline.program_of(model, self._options)
-        default = pipeline.schedule(self._program, self._options, []).scheduled
+        default = pipeline.schedule(self._program, self._options, []).variants[0]
         self.space, self._workload = default.choices[self._program.calls[-1]].space, default.layers[0]["workload"]
 
     def compile(self, choices, path):
@@ -69,8 +71,11 @@ def models():
 @pytest.fixture(scope="session")
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
-    for device in "local", "emulator":
-        native.compile_c(device, folder, Path(__file__).parent / "guarded.c", "-o", device)
+
+    @cache
+    def program(triple):
+        native.compile_for(triple, folder, Path(__file__).parent / "guarded.c", "-o", triple)
+        return folder / triple
 
     def each(model, device, calls, target=None, unwanted=((),), **options):
         """Builds once, and gives each call's outputs, or its Error. C against guard pages must give what Python gives.
@@ -90,7 +95,7 @@ def guarded(tmp_path_factory):
             stdin += _guarded_call(manifest, inputs, outputs, names)
             expected += 2 * [outputs and b"".join(y.tobytes() for name, y in outputs.items() if name not in names)]
         counts = (len(manifest[part]) for part in ("dims", "inputs", "outputs"))
-        written = io.BytesIO(native.execute(device, folder / device.partition(":")[0], path, *counts, stdin=stdin))
+        written = io.BytesIO(native.execute(device, program(native.triple(device)), path, *counts, stdin=stdin))
         for data in expected:
             assert (written.read(4) != bytes(4)) == (data is None)
             assert data is None or written.read(len(data)) == data

@@ -15,6 +15,9 @@ enum { MOST = 64 };  // dims and tensors
 #ifdef __aarch64__
 static uint64_t get_mode(void) { return __builtin_arm_rsr64("fpcr"); }
 static void round_upwards(void) { __builtin_arm_wsr64("fpcr", 1 << 22); }
+#elif defined(__arm__)
+static uint64_t get_mode(void) { return __builtin_arm_get_fpscr() & 0x0FFFFFFF; }  // without the last comparison
+static void round_upwards(void) { __builtin_arm_set_fpscr(1 << 22); }
 #else
 static uint64_t get_mode(void) { return __builtin_ia32_stmxcsr(); }
 static void round_upwards(void) { __builtin_ia32_ldmxcsr(0x5F80); }

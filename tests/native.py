@@ -5,11 +5,22 @@ import subprocess
 import sys
 
 from tvm_rnn import devices
+from tvm_rnn.devices.emulator import is_32_bit
+
+
+def triple(device):
+    arm = "arm-linux-gnueabihf" if is_32_bit(device.partition(":")[2]) else "aarch64-linux-gnu"
+    return "native" if device == "local" else f"{arm}.2.28"
+
+
+def compile_for(triple, folder, *arguments):
+    subprocess.run(
+        [sys.executable, "-m", "ziglang", "cc", f"--target={triple}", "-O1", *arguments], cwd=folder, check=True
+    )
 
 
 def compile_c(device, folder, *arguments):
-    target = ["--target=aarch64-linux-gnu.2.28"] if device != "local" else []
-    subprocess.run([sys.executable, "-m", "ziglang", "cc", *target, "-O1", *arguments], cwd=folder, check=True)
+    compile_for(triple(device), folder, *arguments)
 
 
 def execute(device, program, *arguments, stdin=b""):

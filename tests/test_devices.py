@@ -24,6 +24,7 @@ from boards import (
 )
 
 from tvm_rnn import Error, devices
+from tvm_rnn.cache import cache_folder
 from tvm_rnn.devices import cache, sockets
 from tvm_rnn.devices.address import parse_device
 from tvm_rnn.devices.clusters import Cluster
@@ -191,6 +192,7 @@ def test_no_process_outlives_its_parent_even_in_mid_call(end):
     script = """
 import boards
 from tvm_rnn import devices
+from tvm_rnn.cache import cache_folder
 hang = boards.load(devices.connect("emulator")).function("hang")
 print("ready")
 hang()
@@ -242,6 +244,7 @@ def test_a_session_whose_relay_is_killed_has_ended(opener):
 def test_a_destructor_may_make_a_request_while_it_holds_the_gil():
     script = """
 from tvm_rnn import devices
+from tvm_rnn.cache import cache_folder
 with devices.boards("local") as (opener,):
     link = opener()._link
     link.request(lambda client: bool(client.get_function("ffi.Array")), link.client)
@@ -311,5 +314,5 @@ def test_the_cache_is_filled_once_and_never_seen_half_full(monkeypatch, tmp_path
         cache.cached("thing", "recipe", fill)
     with ThreadPoolExecutor(4) as threads:
         (folder,) = set(threads.map(lambda _: cache.cached("thing", "recipe", fill), range(4)))
-    assert folder.parent == devices.cache_folder() == tmp_path / "tvm-rnn"
+    assert folder.parent == cache_folder() == tmp_path / "tvm-rnn"
     assert [file.name for file in folder.iterdir()] == ["file2"]

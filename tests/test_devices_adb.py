@@ -15,6 +15,7 @@ import pytest
 from boards import assert_computes, small_system, system_root, wait_until
 
 from tvm_rnn import Error, build, devices, layers
+from tvm_rnn.cache import cache_folder
 
 UNAUTHORIZED = """device unauthorized.
 This adb server's $ADB_VENDOR_KEYS is not set
@@ -117,7 +118,7 @@ def phone(monkeypatch, tmp_path):
         }
         # Given a numeric address, adb never starts a server of its own.
         monkeypatch.setenv("ADB_SERVER_SOCKET", f"tcp:127.0.0.1:{server.server_address[1]}")
-        monkeypatch.setenv("XDG_CACHE_HOME", str(devices.cache_folder().parent))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder().parent))
         monkeypatch.setenv("HOME", str(tmp_path))  # adb makes a folder there
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         try:

@@ -17,8 +17,8 @@ from tvm_rnn import devices, layers
 from tvm_rnn.compiler import options, pipeline
 from tvm_rnn.compiler.linking import link
 from tvm_rnn.runtime import library
-from tvm_rnn.runtime.cpu import AARCH64_FEATURES, Cpu, local_cpu
-from tvm_rnn.target import cores, targets
+from tvm_rnn.runtime.cpu import FEATURES, Cpu, local_cpu
+from tvm_rnn.target import cores, llvm, targets
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,8 @@ def test_the_table_has_llvms_names_and_each_part_once():
 
 
 def test_an_unknown_core_gets_the_extensions_that_it_reports(tmp_path):
-    target = targets.of_device("aarch64", Cpu("aarch64", frozenset(AARCH64_FEATURES)))
-    assert target.features == set(AARCH64_FEATURES)
+    target = targets.of_device("aarch64", Cpu("aarch64", frozenset(FEATURES["aarch64"])))
+    assert target.features == set(FEATURES["aarch64"])
     assert not target.machine.in_order
     assert targets.resolve("aarch64").machine.in_order
 
@@ -107,8 +107,8 @@ def test_a_phone_gets_an_android_library_even_for_a_named_core():
 def test_no_core_gets_an_instruction_that_load_does_not_check(tmp_path):
     """The disassembler is told only of the extensions in the manifest, so it cannot decode any other."""
     model = tvm_rnn.Sequential(layers.Embedding(np.ones((5, 300))), Layer("RNN", 300, 4).model)
-    program = pipeline.prepare(model, options.Options(targets.resolve("aarch64")), None).scheduled.functions
-    newest = [name for name in sorted(targets._cores("aarch64")) if re.match("c1|.*[x7]25|apple-m|ampere1[bc]", name)]
+    program = pipeline.prepare(model, options.Options(targets.resolve("aarch64")), None).variants[0].functions
+    newest = [name for name in sorted(llvm.cores("aarch64")) if re.match("c1|.*[x7]25|apple-m|ampere1[bc]", name)]
     for name in (*newest, "cortex-a53", "cortex-a76", "cortex-a510", "neoverse-v2", "olympus", "oryon-1", "a64fx"):
         target = targets.resolve(name)
         for module in link.machine_code(program, target):
@@ -123,8 +123,8 @@ def test_no_core_gets_an_instruction_that_load_does_not_check(tmp_path):
 def test_llvm_is_allowed_no_unchecked_extension_for_any_core(architecture):
     unchecked = {"mops", "cssc", "sve", "sme", "rcpc", "sha3", "fp16fml", "complxnum", "hbc", "fptoint", "pauth", "lut"}
     unchecked |= {"xop", "fma4", "egpr", "ndd", "gfni", "avx512bf16", "avx512vbmi2", "avx10.1", "movbe", "lzcnt", "tbm"}
-    for name in targets._cores(architecture) - {"generic"}:
-        if architecture == "x86_64" and "64bit" not in targets._everything(architecture, name):
+    for name in llvm.cores(architecture) - {"generic"}:
+        if architecture == "x86_64" and "64bit" not in llvm.features(architecture, name):
             continue
         target = targets.resolve(name)
         enabled = set(map(str, codegen.llvm_get_cpu_features(target.llvm)))

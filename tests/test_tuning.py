@@ -61,7 +61,7 @@ def test_the_last_comparison_decides_and_not_a_lucky_trial(again, winner, tmp_pa
     vectors = {1: 2, 2: 1, 3: 4}
 
     def compile(task, prepared, path):
-        (layer,) = prepared.scheduled.layers
+        (layer,) = prepared.variants[0].layers
         made[path] = next(number for number in vectors if vectors[number] == layer["choices"]["vectors"])
         return path
 

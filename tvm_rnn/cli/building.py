@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm_rnn
-from tvm_rnn.cli.inspecting import layer_lines, stream_lines
+from tvm_rnn.cli.inspecting import built_for, layer_lines, stream_lines
 from tvm_rnn.cli.report import Report
 from tvm_rnn.runtime import library
 
@@ -14,7 +14,7 @@ _BEYOND_CACHE = 64_000  # weights. In float32, they overflow a small core's seco
 def build(model: str, output: str, **options: Any) -> Report:
     path = tvm_rnn.build(tvm_rnn.read(model), output, **options)
     manifest, header = library.read(path).manifest, path.with_suffix(".h")
-    summary = f"wrote {path} and {header} for {manifest['target']['core']}, in {manifest['precision']}"
+    summary = f"wrote {path} and {header} for {built_for(manifest)}, in {manifest['precision']}"
     lines = [*layer_lines(manifest), *stream_lines(manifest), *hint_lines(manifest), summary]
     return Report({"library": str(path), "header": str(header), **manifest}, lines)
 

@@ -64,7 +64,7 @@ class Pronouncer(ExitStack):
 
 def demo(words: list[str], device: str | None) -> Report:
     words = words or ["activationist", "recurrent", "compiler"]
-    device = device or ("local" if platform.machine() == "aarch64" else "emulator")
+    device = device or ("local" if (platform.system(), platform.machine()) == ("Linux", "aarch64") else "emulator")
     with closing(loading.connect(device)) as session:
         target = getattr(session, "core", "host")
         print(f"compiling the g2p model for {target}", file=sys.stderr)

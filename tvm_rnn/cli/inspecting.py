@@ -13,9 +13,7 @@ from tvm_rnn.runtime import library
 
 def inspect(file: str, **options: Any) -> Report:
     manifest = _manifest_of_model(file, **options) if is_model(file) else library.read(Path(file)).manifest
-    target = manifest["target"]
-    built_for = f"{target['core']} ({target['architecture']}, {target['os']})"
-    lines = [f"target: {built_for}, {manifest['precision']}, {manifest['threads']} thread(s)"]
+    lines = [f"target: {built_for(manifest)}, {manifest['precision']}, {manifest['threads']} thread(s)"]
     for side in "inputs", "outputs", "states":
         rows = [
             (t["name"], t["dtype"], shape_text(t["shape"]), "optional" * bool(t.get("optional")))
@@ -27,9 +25,16 @@ def inspect(file: str, **options: Any) -> Report:
     return Report(manifest, lines + layer_lines(manifest) + stream_lines(manifest))
 
 
+def built_for(manifest: dict[str, Any]) -> str:
+    cores, target = " or else ".join(variant["core"] for variant in manifest["variants"]), manifest["target"]
+    return f"{cores} ({target['architecture']}, {target['os']})"
+
+
 def layer_lines(manifest: dict[str, Any]) -> list[str]:
     keys = "operator", "widths", "precision"
-    rows = [(layer["name"], *map(layer["workload"].get, keys), layer["schedule"]) for layer in manifest["layers"]]
+    schedules = map(", ".join, zip(*(variant["schedules"] for variant in manifest["variants"]), strict=False))
+    layers = zip(manifest["layers"], schedules, strict=False)
+    rows = [(layer["name"], *map(layer["workload"].get, keys), schedule) for layer, schedule in layers]
     return ["layers:", *table([("name", *keys, "schedule"), *rows], "  ")] if rows else []
 
 
@@ -52,6 +57,6 @@ def _manifest_of_model(file: str, target: Any, log: Any, **given: Any) -> dict[s
     from tvm_rnn import frontends
     from tvm_rnn.compiler import options, pipeline
 
-    model, checked = frontends.read(file), options.checked_options(options.choose_target(target, None), **given)
+    model, checked = frontends.read(file), options.checked_options(options.choose_targets(target, None), **given)
     with pipeline.explained(model, checked):
         return pipeline.prepare(model, checked, log).manifest

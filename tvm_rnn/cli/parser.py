@@ -100,7 +100,11 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "words": {"metavar": "WORD", "nargs": "*"},
     "-o --output": {"required": True, "metavar": "PATH", "help": "the file to write"},
     "--output -o": {"metavar": "LIB", "help": "also builds this library, and verifies it on the device"},
-    "--target": {"help": "host, aarch64, an LLVM core name or a TVM target (default: the device's, or host)"},
+    "--target": {
+        **_MANY,
+        "help": "host, aarch64, armv7, an Android ABI, an LLVM core name or a TVM target (default: the device's, "
+        "or host). Several give one library with a variant for each.",
+    },
     "--precision": {
         "help": "of the weights: fp32, fp16, int8, or auto as tuned (default: fp32, but int8 weights stay int8)"
     },
@@ -113,7 +117,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--shapes": {**_MANY, "type": _shape, "metavar": "NAME=SIZE,...", "help": "fixes an input's free dimensions"},
     "--values": {**_MANY, "type": _value, "metavar": "NAME=VALUE", "help": "fixes an input's value"},
     "--outputs": {**_MANY, "metavar": "NAME", "help": "keeps only these outputs"},
-    "--os": {"help": "linux or android (default: the target's or the device's, or linux)"},
+    "--os": {"help": "linux, android, macos or ios (default: the target's or the device's, or linux)"},
     "--log": {"metavar": "FOLDER", "help": "of tuning records (default: tuning_logs)"},
     "--device": {"default": "local", "help": _DEVICES},
     "--cluster": {"help": "the cores to use on big.LITTLE: big (default) or little"},

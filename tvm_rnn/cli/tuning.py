@@ -15,6 +15,7 @@ from tvm_rnn.cli.report import Report, chart, check_plot, table
 from tvm_rnn.cli.running import named, read_arrays
 from tvm_rnn.cli.verifying import verify
 from tvm_rnn.compiler import pipeline
+from tvm_rnn.compiler.linking.link import is_archive
 from tvm_rnn.compiler.options import checked_options, choose_target
 from tvm_rnn.model.source import Model
 from tvm_rnn.runtime import samples
@@ -49,7 +50,8 @@ def tune(
         if inputs and samples.are_stacked(manifest, inputs):
             carry, input = manifest["carry"] or manifest["likely_carry"], str(scratch / "frames.npz")
             np.savez(input, **_to_verify(samples.calls(manifest, inputs), carry))
-        check = verify(model, str(path), input, carry, None, device, None)
+        loadable = tvm_rnn.build(source, scratch / "m.so", log=log, **options) if is_archive(path.name) else path
+        check = verify(model, str(loadable), input, carry, None, device, None)
     layers[0]["model"] |= {"library": str(path), "verified": check.data}
     return Report(layers, [*lines, *check.lines, f"wrote {path} and {path.with_suffix('.h')}"], check.failure)
 

@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.model.sizes import LONG, simplified
 from tvm_rnn.ops.base import Shape, TuningKey
 from tvm_rnn.schedules import operators
-from tvm_rnn.schedules.routine import Arena, Functions, Signature
+from tvm_rnn.schedules.routine import Arena, Functions, Signature, larger
 from tvm_rnn.schedules.settings import Choices, Settings
+from tvm_rnn.target.description import Target
 
 Logs = Sequence[Sequence[records.Record]]  # searched in order
 
@@ -36,6 +37,9 @@ class Invocation(NamedTuple):
 
 @dataclass
 class Scheduled:
+    """The code for one target."""
+
+    target: Target
     functions: Functions = field(default_factory=Functions)
     invocations: dict[Statement, Invocation] = field(default_factory=dict)
     layers: list[dict[str, Any]] = field(default_factory=list)  # what `inspect` reports
@@ -124,19 +128,35 @@ def _kept_in_fp32(keys: Mapping[OperatorCall, TuningKey], given: Sequence[str]) 
     return kept
 
 
-def schedule(program: Program, options: Options, logs: Logs) -> Scheduled:
-    result, keys = Scheduled(), workloads(program, options)
+def schedule(program: Program, options: Options, logs: Logs) -> list[Scheduled]:
+    """For each target. The first decides how weights are packed, and the others follow it so as to share them."""
+    lead = _variant(program, options, logs, None)
+    others = [_variant(program, replace(options, target=target), logs, lead) for target in options.fallbacks]
+    for other in others:  # only one runs, so they share each call's scratch too
+        for call in program.calls:
+            (constants, own), scratch = other.invocations[call].own, lead.invocations[call].own[-1]
+            assert isinstance(own, Buffer) and isinstance(scratch, Buffer)
+            scratch.bytes = simplified(larger(scratch.bytes, own.bytes))
+            other.invocations[call] = other.invocations[call]._replace(own=[constants, scratch])
+    return [lead, *others]
+
+
+def _variant(program: Program, options: Options, logs: Logs, lead: Scheduled | None) -> Scheduled:
+    result, keys = Scheduled(options.target), workloads(program, options)
+    fellows = [target.machine for target in options.fallbacks]
     for call in (statement for statement in program.walk() if isinstance(statement, OperatorCall | FusedCall)):
         name, key = call.label.name, keys.get(call)
         record = next(filter(None, (records.best(log, key) for log in logs)), None) if key else None
-        choices = result.choices[call] = Choices(record.choices if record else {})
+        choices = result.choices[call] = Choices(record.choices if record else {}, lead.choices[call] if lead else None)
         if isinstance(call, FusedCall):
             function, sizes = formulas.kernel(call, options.target.machine, choices)
             result.invocations[call] = Invocation(result.functions.add("fused", function, True).name_hint, sizes)
             continue
-        settings = Settings(options.target.machine, key["precision"] if key else "fp32", options.threads, choices)
+        precision = key["precision"] if key else "fp32"
+        settings = Settings(options.target.machine, precision, options.threads, choices, fellows)
         result.invocations[call] = _operator(call, settings, result.functions)
-        if stale := [choice for choice, made in choices.made.items() if choices.given.get(choice, made) != made]:
+        stale = [choice for choice, made in choices.made.items() if choices.given.get(choice, made) != made]
+        if stale and not options.fallbacks:  # sharing weights rules some out
             warnings.warn(f"{name}: its record's {', '.join(stale)} no longer applies: tune again", stacklevel=2)
         if key and (own := call.operator.tuning_key):
             origin = record.origin if record else "default"

@@ -12,6 +12,7 @@ from tvm_rnn.model.sizes import equals, mentions, typical
 from tvm_rnn.schedules.routine import Arena
 
 Item = Buffer | Arena
+Variants = Sequence[Mapping[Statement, Invocation]]
 
 
 @dataclass
@@ -24,14 +25,14 @@ class Placement:
     data: bytearray = field(default_factory=bytearray)
 
 
-def plan(program: Program, invocations: Mapping[Statement, Invocation], optional: Iterable[int]) -> Placement:
+def plan(program: Program, variants: Variants, optional: Iterable[int]) -> Placement:
     """The `optional` inputs may be absent."""
     placement = Placement({buffer: ("input", index) for index, buffer in enumerate(program.inputs)})
     placement.places |= {state: ("state", index) for index, state in enumerate(program.states)}
     for index in optional:
         placement.stand_ins[index] = len(placement.slots)
         placement.slots.append([program.inputs[index]])
-    uses = _uses(program.statements, invocations, set())
+    uses = _uses(program.statements, variants, set())
     updates = [view for statement in program.walk() if isinstance(statement, Update) for view in statement.reads]
     uses.append(list(_buffers([*(output.view for output in program.outputs.values()), *updates])))
     _store_constants(placement, [item for used in uses for item in used])
@@ -62,23 +63,21 @@ def _buffers(views: Iterable[View]) -> Iterator[Buffer]:
             yield from _buffers([view.buffer.initial])
 
 
-def _uses(
-    statements: Sequence[Statement], invocations: Mapping[Statement, Invocation], seen: set[Item]
-) -> list[list[Item]]:
+def _uses(statements: Sequence[Statement], variants: Variants, seen: set[Item]) -> list[list[Item]]:
     """What each statement touches, in order.
 
     What a loop takes from outside is still needed when a pass ends, and so is what its passes fill in part by part.
     """
     uses = []
     for statement in statements:
-        own = invocations[statement].own if statement in invocations else ()
+        own = [item for invocations in variants if statement in invocations for item in invocations[statement].own]
         uses.append([*_buffers([*statement.reads, *statement.writes]), *own])
         if isinstance(statement, Repeat):
             written = (view for inner in statement.body for view in inner.writes)
             uses[-1] += [view.buffer for view in written if mentions(view.offset, statement.counter)]
         seen.update(uses[-1])
         earlier = set(seen) if isinstance(statement, Repeat) else set()
-        inner = [used for body in statement.bodies for used in _uses(body, invocations, seen)]
+        inner = [used for body in statement.bodies for used in _uses(body, variants, seen)]
         uses += [*inner, [item for used in (uses[-1], *inner) for item in used if item in earlier]]
     return uses
 

@@ -2,7 +2,8 @@
 
 import reprlib
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +15,15 @@ from tvm_rnn.errors import mismatch
 from tvm_rnn.model.graph import Axes, Shapes
 from tvm_rnn.schedules.precision import PRECISIONS
 from tvm_rnn.target import targets
+from tvm_rnn.target.description import FOR_FP16, Target
+from tvm_rnn.target.platforms import SYSTEMS
 
 MOST_THREADS = 64
 
 
 @dataclass(frozen=True)
 class Options:
-    target: targets.Target
+    target: Target  # the most capable
     precision: str | None = None  # as the model stores its weights
     threads: int = 1
     shapes: Shapes = field(default_factory=dict)
@@ -30,10 +33,11 @@ class Options:
     stream: Axes = field(default_factory=dict)
     carry: Mapping[str, str] = field(default_factory=dict)
     precisions: Mapping[str, str] | None = None  # each layer's, which `auto` stands for
+    fallbacks: Sequence[Target] = ()  # for the library's other variants, in the order that they are tried
 
 
 def checked_options(
-    target: targets.Target,
+    target: Target | Sequence[Target],
     precision: Any,
     threads: Any,
     shapes: Any,
@@ -46,8 +50,10 @@ def checked_options(
     if not _is_count(threads := arguments.scalar(threads), MOST_THREADS):
         raise mismatch("threads", f"a whole number from 1 to {MOST_THREADS}", repr(threads))
     precision = None if precision is None else arguments.option("precision", precision, (*PRECISIONS, "auto"))
-    if precision == "fp16" and precision not in target.precisions:
-        raise mismatch("the target of an fp16 library", "one with F16C", target.core)
+    lead, *fallbacks = able([target] if isinstance(target, Target) else target, precision)
+    if threads > 1 and lead.architecture == "armv7":
+        warnings.warn("threads is ignored: they come from TVM's runtime, which has no 32-bit build", stacklevel=3)
+        threads = 1
     outputs = _names("outputs", outputs)
     if outputs == []:
         raise mismatch("outputs", "at least one name", "none")
@@ -59,26 +65,46 @@ def checked_options(
             "stream and carry", "one: `stream` for a whole sequence's model, or `carry` for a frame's", "both"
         )
     values = _values(values, shapes)
-    return Options(target, precision, threads, shapes, outputs, keep_fp32, values, stream, dict(carry or {}))
+    return Options(
+        lead, precision, threads, shapes, outputs, keep_fp32, values, stream, dict(carry or {}), fallbacks=fallbacks
+    )
 
 
-def choose_target(target: Any, device: str | None, os: Any = None, cluster: str | None = None) -> targets.Target:
-    """The given target, or else the device's, which is then announced. Likewise its system."""
-    os = None if os is None else arguments.option("os", os.lower() if isinstance(os, str) else os, targets.SYSTEMS)
+def able(variants: Sequence[Target], precision: str | None) -> list[Target]:
+    """Those that can run this precision."""
+    found = [target for target in variants if precision != "fp16" or precision in target.precisions]
+    for target in (target for target in variants if target not in found):
+        needed = FOR_FP16[target.architecture].upper()
+        if not found:
+            raise mismatch("the target of an fp16 library", f"one with {needed}", target.core)
+        warnings.warn(f"the target {target.core} is left out: fp16 needs {needed}", stacklevel=4)
+    return found
+
+
+def choose_targets(target: Any, device: str | None, os: Any = None, cluster: str | None = None) -> list[Target]:
+    """The given targets, or else the device's, which is then announced. Likewise their system."""
+    os = None if os is None else arguments.option("os", os.lower() if isinstance(os, str) else os, SYSTEMS)
     if device is not None and not isinstance(device, str):
         raise mismatch("device", "a string such as local or emulator", repr(device))
     if device is None or device == "local":
-        return targets.resolve("host" if target is None else target, os)
+        if target is None and os not in (None, "linux"):
+            return targets.usual("aarch64", os)
+        return targets.variants("host" if target is None else target, os)
     from tvm_rnn import devices
 
     if target is not None:  # a named target needs no board at hand, so only the address can tell the system
-        is_phone = devices.parse_device(device).kind == "adb" and targets.resolve(target).architecture == "aarch64"
-        return targets.resolve(target, os or ("android" if is_phone else None))
+        return targets.variants(target, os or ("android" if devices.parse_device(device).kind == "adb" else None))
     with closing(devices.connect(device, cluster)) as session:
-        system = os or (session.os if session.cpu.architecture == "aarch64" else None)
-        detected = targets.of_device(session.core, session.cpu, system)
+        detected = targets.of_device(session.core, session.cpu, os or session.os)
     print(f"target: {detected.core} ({detected.os}), detected on {device}", file=sys.stderr)
-    return detected
+    return [detected]
+
+
+def choose_target(target: Any, device: str | None, os: Any = None, cluster: str | None = None) -> Target:
+    """The one to tune for. An Android ABI stands for its plainest variant."""
+    if isinstance(target, list | tuple) and len(target) > 1:
+        raise mismatch("the target to tune for", "one, as each core is tuned on its own device", f"{len(target)}")
+    return choose_targets(target, device, os, cluster)[-1]
 
 
 def _is_count(value: Any, most: int) -> bool:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from tvm_rnn import arguments, files
 from tvm_rnn.compiler import kernels, records
 from tvm_rnn.compiler.linking.interface import Interface
-from tvm_rnn.compiler.linking.link import link
-from tvm_rnn.compiler.options import Options, checked_options, choose_target
+from tvm_rnn.compiler.linking.link import is_archive, link
+from tvm_rnn.compiler.options import Options, able, checked_options, choose_targets
 from tvm_rnn.compiler.program import Program
 from tvm_rnn.compiler.tracing import program_of
 from tvm_rnn.errors import Error, mismatch
@@ -46,15 +46,20 @@ def build(
 ) -> Path:
     """Compiles a model into a library, with a C header of the same stem beside it, and returns the library's path.
 
-    `target` defaults to that of `device`, or else to `host`, and `os` to the system of either, or else to Linux.
+    A `path` that ends in `.a` gives a static archive. `target` defaults to that of `device`, or else to `host`, and a
+    list gives a variant for each. `os` defaults to the system of either, or else to Linux.
     `precision` defaults to float32, except that a quantised file's int8 weights stay int8, and `auto` is what `tune`
-    chose for a `tolerance`. `keep_fp32` names layers
-    that it leaves alone. `values` fixes inputs, which the library then does not take. `stream` gives each
-    input's time axis, and makes the library's stream exact. `carry` maps outputs to the inputs that they feed.
+    chose for a `tolerance`. `keep_fp32` names layers that it leaves alone. `values` fixes inputs, which the library
+    then does not take. `stream` gives each input's time axis, and makes the library's stream exact. `carry` maps
+    outputs to the inputs that they feed.
     """
     library = destination(path)
-    chosen = choose_target(target, device, os)
+    chosen = choose_targets(target, device, os)
     options = checked_options(chosen, precision, threads, shapes, outputs, keep_fp32, values, stream, carry)
+    if is_archive(library.name):
+        options = replace(options, threads=1)  # as the C interface always runs
+    elif not options.target.platform.page_size:
+        raise mismatch(f"the path of a library for {options.target.os}", "an archive, such as model.a", repr(str(path)))
     with explained(model, options):
         prepared = prepare(model, options, log)
         code, header = link(library.name, *prepared, options)
@@ -78,16 +83,17 @@ def destination(path: str | PathLike[str]) -> Path:
 
 
 def _is_library(path: Path) -> bool:
-    """Stripped or not."""
+    """Stripped or not, and of any format."""
     with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF" and b"__tvm_ffi_plan" in file.read(1 << 16)
+        start = file.read(1 << 16)
+    return start.startswith((b"\x7fELF", b"!<arch>")) and (b"__tvm_ffi_plan" in start or b"_workspace_size" in start)
 
 
 class Prepared(NamedTuple):
     """Everything short of machine code."""
 
     interface: Interface
-    scheduled: kernels.Scheduled
+    variants: list[kernels.Scheduled]
     manifest: dict[str, Any]
 
 
@@ -96,7 +102,7 @@ def prepare(model: Model, options: Options, log: str | PathLike[str] | None) -> 
     own = records.read(folder)
     program = program_of(model, options)
     prepared = schedule(program, with_precisions(program, options, folder), [own, records.read(records.SHIPPED_FOLDER)])
-    workloads = [layer["workload"] for layer in prepared.scheduled.layers]
+    workloads = [layer["workload"] for variant in prepared.variants for layer in variant.layers]
     if options.precision != "auto" and not any(records.best(own, workload) for workload in workloads):
         # The default folder may be for other things, so it is mentioned only if this model was tuned for this core.
         differences = records.near_miss(own, workloads)
@@ -111,14 +117,20 @@ def with_precisions(program: Program, options: Options, folder: Path) -> Options
     """`auto` is the latest choice in the log."""
     if options.precision != "auto":
         return options
-    key = kernels.precision_key(program, options)
+    key, variants = kernels.precision_key(program, options), [options.target, *options.fallbacks]
     choices = [record for record in records.read(folder) if record.workload.get("operator") == key["operator"]]
-    if own := [record for record in choices if record.workload == key]:
+    for target in variants:
+        if not (own := [record for record in choices if record.workload == key | {"core": target.core}]):
+            continue
+        if others := ", ".join(other.core for other in variants if other != target):
+            text = f"their error was measured on {target.core} only: `verify` shows it on {others}"
+            warnings.warn(f"all variants take the same precisions, but {text}", stacklevel=4)
         checked = {
             name: arguments.option(f"the precision of {name!r} in {folder}", value, PRECISIONS)
             for name, value in own[-1].choices.items()
         }
-        return replace(options, precisions=checked)
+        lead, *fallbacks = able(variants, "fp16" if "fp16" in checked.values() else None)
+        return replace(options, target=lead, fallbacks=fallbacks, precisions=checked)
     cores = {str(record.workload.get("core")) for record in choices if record.workload.get("weights") == key["weights"]}
     found = (
         f"one for {', '.join(sorted(cores))}"
@@ -134,24 +146,16 @@ def with_precisions(program: Program, options: Options, folder: Path) -> Options
 
 
 def schedule(program: Program, options: Options, logs: kernels.Logs) -> Prepared:
-    interface, scheduled, target = Interface(program), kernels.schedule(program, options, logs), options.target
-    has_int8 = any(layer["workload"]["precision"] == "int8" for layer in scheduled.layers)
-    manifest = (
-        interface.manifest()
-        | program.facts
-        | {
-            "target": {
-                "architecture": target.architecture,
-                "core": target.core,
-                "features": sorted(target.features),
-                "os": target.os,
-            },
-            "precision": options.precision or ("int8" if has_int8 else "fp32"),
-            "threads": options.threads,
-            "layers": scheduled.layers,
-        }
-    )
-    return Prepared(interface, scheduled, manifest)
+    interface, variants = Interface(program), kernels.schedule(program, options, logs)
+    has_int8 = any(layer["workload"]["precision"] == "int8" for layer in variants[0].layers)
+    own = {
+        "target": variants[-1].target.manifest(),
+        "variants": [v.target.manifest() | {"schedules": [layer["schedule"] for layer in v.layers]} for v in variants],
+        "precision": options.precision or ("int8" if has_int8 else "fp32"),
+        "threads": options.threads,
+        "layers": variants[0].layers,
+    }
+    return Prepared(interface, variants, interface.manifest() | program.facts | own)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Tuning logs: append-only files of JSON lines, each a set of named choices for one workload."""
 
-import fcntl
 import json
 import math
 import os
@@ -42,16 +41,12 @@ def append(folder: Path, record: Record) -> None:
     line = json.dumps({"format": FORMAT, **record._asdict()}, sort_keys=True).encode() + b"\n"
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        # Several tuners may share the file, as the system appends each write whole.
         with (folder / f"{record.workload['core']}.jsonl").open("a+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                size = file.seek(0, os.SEEK_END)
-                torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                rest = b"\n" + line if torn else line
-                while rest:  # a disk that fills up takes a part, and reports no error until the next write
-                    rest = rest[file.write(rest) :]
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            rest = line if file.read(1) in b"\n" else b"\n" + line  # the last line may be torn
+            while rest:  # a disk that fills up takes a part, and reports no error until the next write
+                rest = rest[file.write(rest) :]
     except OSError as error:
         raise Error(f"cannot write to the log folder {folder}: {error.strerror}") from error
 

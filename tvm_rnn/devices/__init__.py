@@ -1,7 +1,6 @@
 """Boards, phones and the emulator, all reached through TVM's RPC protocol."""
 
 from tvm_rnn.devices.address import parse_device
-from tvm_rnn.devices.cache import cache_folder, cached
 from tvm_rnn.devices.connections import boards, connect
 from tvm_rnn.devices.emulator import emulator_command
 from tvm_rnn.devices.serving import serve
@@ -11,8 +10,6 @@ from tvm_rnn.devices.tracker import list_boards
 __all__ = [
     "RemoteSession",
     "boards",
-    "cache_folder",
-    "cached",
     "connect",
     "emulator_command",
     "list_boards",

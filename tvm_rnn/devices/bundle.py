@@ -10,13 +10,14 @@ import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
-from tvm_rnn.devices.cache import cached
+from tvm_rnn.cache import cached
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.target.toolchain import package_folder, zig
 
 SOURCE = Path(__file__).with_name("server.c")
 AARCH64_ROOT = Path("/usr/aarch64-linux-gnu")
 LOADER = "loader"
+NO_32_BITS = "for which TVM has no wheels: build with a target such as armv7, and run the library from C"
 
 TVM_PACKAGES = "apache-tvm", "apache-tvm-ffi"
 TVM_LIBRARIES = {"libtvm_ffi.so": "tvm_ffi", "libtvm_runtime.so": "tvm", "libtvm_runtime_extra.so": "tvm"}
@@ -25,9 +26,13 @@ SYSTEM_LIBRARIES = "libc.so.6", "libdl.so.2", "libgcc_s.so.1", "libm.so.6", "lib
 
 def server_bundle(architecture: str) -> Path:
     """The folder for aarch64, or for this machine's own architecture."""
-    native = architecture == platform.machine()
+    native = (platform.system(), platform.machine()) == ("Linux", architecture)
     if not native and architecture != "aarch64":
-        found = f"a 32-bit one ({architecture})" if re.fullmatch(r"arm(v\d\w*)?|i\d86", architecture) else architecture
+        found = (
+            f"a 32-bit one ({architecture}), {NO_32_BITS}"
+            if re.fullmatch(r"arm(v\d\w*)?|i\d86", architecture)
+            else architecture
+        )
         raise mismatch("the board's system", "a 64-bit ARM one (aarch64)", found)
     pins = [f"{package}=={version(package)}" for package in TVM_PACKAGES]
 
@@ -47,12 +52,8 @@ def server_command(bundle: Path) -> list[str]:
     return [str(bundle / LOADER), "--library-path", str(bundle), str(bundle / "server"), tempfile.gettempdir()]
 
 
-def has_cross_libraries() -> bool:
-    return (AARCH64_ROOT / "lib/libstdc++.so.6").exists()
-
-
 def _cross_system() -> dict[str, Path]:
-    if not has_cross_libraries():
+    if not (AARCH64_ROOT / "lib/libstdc++.so.6").exists():
         raise Error("the aarch64 server needs C and C++ libraries: install Debian's libstdc++6-arm64-cross")
     folder = AARCH64_ROOT / "lib"
     return {LOADER: folder / "ld-linux-aarch64.so.1", **{name: folder / name for name in SYSTEM_LIBRARIES}}

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import os
 import platform
 import threading
 from collections import defaultdict
@@ -13,13 +12,15 @@ from tvm_rnn.devices.address import Address, parse_device
 from tvm_rnn.devices.attached import attached_server
 from tvm_rnn.devices.bundle import server_bundle, server_command
 from tvm_rnn.devices.clusters import CLUSTERS
-from tvm_rnn.devices.emulator import DEFAULT_CORE, emulated_server, link_to_emulator
+from tvm_rnn.devices.emulator import DEFAULT_CORE, emulated_server, is_32_bit, link_to_emulator
 from tvm_rnn.devices.link import Link
 from tvm_rnn.devices.process import ServerProcess
 from tvm_rnn.devices.session import RemoteSession
 from tvm_rnn.devices.sockets import Endpoint
+from tvm_rnn.devices.stub import StubSession
 from tvm_rnn.devices.tracker import count_boards, link_through_tracker
 from tvm_rnn.errors import mismatch, one_of
+from tvm_rnn.forking import at_fork
 
 Opener = Callable[[], RemoteSession]
 
@@ -27,9 +28,11 @@ _shared: dict[tuple[str, str], RemoteSession] = {}
 _locks: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
 
 
-def connect(device: str, cluster: str | None = None) -> RemoteSession:
+def connect(device: str, cluster: str | None = None) -> RemoteSession | StubSession:
     """This process's session with a device. Each call is matched by one `close`."""
     address, cluster = parse_device(device), _checked(cluster)
+    if address.kind == "emulator" and is_32_bit(address.name):
+        return StubSession(device, address.name)
     key = device, cluster
     with _locks[key]:
         if key in _shared:
@@ -108,4 +111,4 @@ def _leave_sessions_to_parent() -> None:
     _locks.clear()
 
 
-os.register_at_fork(after_in_child=_leave_sessions_to_parent)
+at_fork(after_in_child=_leave_sessions_to_parent)

@@ -7,38 +7,48 @@ import subprocess
 import threading
 from contextlib import closing
 from functools import cache
+from pathlib import Path
 
-import tvm
 from tvm.rpc.base import random_key
 from tvm.rpc.tracker import TrackerServerHandler
-from tvm.target import codegen
 
-from tvm_rnn.devices.bundle import AARCH64_ROOT, has_cross_libraries, server_bundle, server_command
+from tvm_rnn.devices.bundle import AARCH64_ROOT, server_bundle, server_command
 from tvm_rnn.devices.link import Link
 from tvm_rnn.devices.process import ServerProcess
 from tvm_rnn.devices.sockets import CONNECT_SECONDS, LOOPBACK, Endpoint
 from tvm_rnn.devices.tracker import Tracker
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.runtime.cpu import AARCH64_FEATURES
+from tvm_rnn.target import llvm, targets
 
 DEFAULT_CORE = "cortex-a76"
-STAND_INS = "cortex-a53", "cortex-a76"  # for cores that QEMU lacks, the plainest first
+# The program, its libraries and their package, and the models that stand in for cores which it lacks, plainest first.
+_QEMUS = {
+    "aarch64": ("qemu-aarch64", AARCH64_ROOT, "libstdc++6-arm64-cross", ("cortex-a53", "cortex-a76")),
+    "armv7": ("qemu-arm", Path("/usr/arm-linux-gnueabihf"), "libc6-armhf-cross", ("cortex-a8", "cortex-a7")),
+}
 
 _lock = threading.Lock()
 _running: dict[tuple[str, ...], tuple[ServerProcess, Endpoint]] = {}
 
 
+def is_32_bit(core: str) -> bool:
+    return core == "armv7" or core in llvm.cores("armv7") - llvm.cores("aarch64")
+
+
 def emulator_command(core: str) -> list[str]:
-    """The command prefix that runs a dynamically linked aarch64 program as `core` would."""
-    qemu = shutil.which("qemu-aarch64")
-    if qemu is None or not has_cross_libraries():
-        missing = "qemu-aarch64" if qemu is None else f"the libraries in {AARCH64_ROOT}"
-        raise Error(f"the emulator cannot find {missing}: install Debian's qemu-user and libstdc++6-arm64-cross")
-    return [qemu, "-cpu", _nearest_model(qemu, core), "-L", str(AARCH64_ROOT)]
+    """The command prefix that runs a dynamically linked program as `core` would."""
+    program, root, package, stand_ins = _QEMUS["armv7" if is_32_bit(core) else "aarch64"]
+    qemu = shutil.which(program)
+    if qemu is None or not (root / "lib/libc.so.6").exists():
+        missing = program if qemu is None else f"the libraries in {root}"
+        raise Error(f"the emulator cannot find {missing}: install Debian's qemu-user and {package}")
+    return [qemu, "-cpu", _nearest_model(qemu, core, stand_ins), "-L", str(root)]
 
 
 def emulated_server(name: str, core: str) -> tuple[ServerProcess, Endpoint]:
     """The server for `core`, which starts on first use and stays until this process ends."""
+    if is_32_bit(core):
+        raise Error(f"{name} only runs and verifies libraries: tuning and serving need TVM, which has no 32-bit wheels")
     qemu = tuple(emulator_command(core))
     with _lock:
         if qemu not in _running or not _running[qemu][0].is_running():
@@ -72,19 +82,15 @@ def _tracker_port() -> int:
 
 
 @cache
-def _nearest_model(qemu: str, core: str) -> str:
-    if core == "aarch64":
-        return STAND_INS[0]
-    if core not in map(str, codegen.llvm_get_cpu_archlist(_target("generic"))):
+def _nearest_model(qemu: str, core: str, stand_ins: tuple[str, ...]) -> str:
+    if core not in {"aarch64", "armv7", *llvm.cores("aarch64"), *llvm.cores("armv7")}:
         raise mismatch("emulator core", "aarch64 or an LLVM core name such as cortex-a53 or cortex-a76", repr(core))
+    needed = _features(core)
     if core in subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True).stdout.split():
         return core
-    return next((model for model in STAND_INS if _features(core) <= _features(model)), "max")
+    return next((model for model in stand_ins if needed <= _features(model)), "max")
 
 
-def _features(core: str) -> set[str]:
-    return set(map(str, codegen.llvm_get_cpu_features(_target(core)))) & {*AARCH64_FEATURES, "sve"}
-
-
-def _target(core: str) -> tvm.target.Target:
-    return tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": core})
+def _features(core: str) -> frozenset[str]:
+    target = targets.resolve(core)
+    return target.features | (llvm.features(target.architecture, core) & {"sve"})

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tvm_rnn.devices.cache import cached
+from tvm_rnn.cache import cached
 from tvm_rnn.devices.clusters import Cluster, part_in_midr, parts_in_cpuinfo, ranked_clusters
 from tvm_rnn.devices.link import Handle, Link
 from tvm_rnn.devices.memory import RemoteMemory
 from tvm_rnn.errors import Error, mismatch
-from tvm_rnn.runtime.cpu import AT_HWCAP, AT_HWCAP2, Cpu, aarch64_cpu, x86_cpu
+from tvm_rnn.runtime.cpu import AT_HWCAP, AT_HWCAP2, Cpu, arm_cpu, x86_cpu
 from tvm_rnn.target.toolchain import link_freestanding
 
 SOURCE = Path(__file__).with_name("probe.c")
@@ -54,7 +54,7 @@ class Probe:
         auxiliary = {entry: self._call("auxiliary", entry) % 2**64 for entry in (AT_HWCAP, AT_HWCAP2)}
         if not auxiliary[AT_HWCAP]:  # the file is the second choice because QEMU can garble it
             auxiliary = dict(struct.iter_unpack("<QQ", self._read("/proc/self/auxv")))
-        return aarch64_cpu(auxiliary.get(AT_HWCAP, 0), auxiliary.get(AT_HWCAP2, 0))
+        return arm_cpu("aarch64", auxiliary.get(AT_HWCAP, 0), auxiliary.get(AT_HWCAP2, 0))
 
     def system(self) -> str:
         """Asks the files, as our server brings its own C library. Android lets every app read its shell."""
@@ -130,7 +130,7 @@ def _load_probe(link: Link) -> tuple[str, Handle]:
                 raise
             refusals.append(str(refusal).removeprefix(f"{link.name}: "))
     found = "a 32-bit server" if re.search(REFUSAL_BY_32_BITS, refusals[0]) else "a server that loads neither"
-    raise mismatch(link.name, "64-bit Linux or Android", f"{found}: {refusals[0]}")
+    raise mismatch(link.name, "64-bit Linux or Android, as TVM has no 32-bit build", f"{found}: {refusals[0]}")
 
 
 def _compiled_probe(triple: str) -> Path:

@@ -1,7 +1,6 @@
 """A child process that talks in lines, and ends when its stdin closes, as it does if this process is killed."""
 
 import atexit
-import os
 import secrets
 import subprocess
 import tempfile
@@ -50,12 +49,31 @@ class ServerProcess:
         deadline = time.monotonic() + START_SECONDS
         line = b""
         while not (line.endswith(b"\n") and PREFIX in line):
-            if not readable(self._stdout.fileno(), seconds=deadline - time.monotonic()):
-                raise Error(f"{self._name}: no answer in {START_SECONDS} s")
-            if not (byte := self._stdout.read(1)):
-                raise Error(f"{self._name}: {self._complaint()}")
-            line += byte
+            line += self._read(1, START_SECONDS, deadline)
         return line.rpartition(PREFIX)[2].decode(errors="replace").strip()
+
+    def exchange(self, request: bytes, size: int, seconds: float) -> bytes:
+        """For a process that talks in bytes. An exchange that is cut short ends it, as it is then out of step."""
+        if self._stdin.closed:
+            raise Error(f"{self._name}: the session has ended")
+        try:
+            rest, answer = memoryview(request), bytearray()
+            with suppress(BrokenPipeError):  # reading says why
+                while rest:
+                    rest = rest[self._stdin.write(rest) :]
+            while len(answer) < size:
+                answer += self._read(size - len(answer), seconds, time.monotonic() + seconds)
+            return bytes(answer)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _read(self, most: int, seconds: float, deadline: float) -> bytes:
+        if not readable(self._stdout.fileno(), seconds=deadline - time.monotonic()):
+            raise Error(f"{self._name}: no answer in {seconds:g} s")
+        if not (data := self._stdout.read(min(most, 1 << 16))):
+            raise Error(f"{self._name}: {self._complaint()}")
+        return data
 
     def is_running(self) -> bool:
         return self._process.poll() is None
@@ -74,7 +92,8 @@ class ServerProcess:
     def _complaint(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
-        return complaint(os.pread(self._errors.fileno(), 1 << 16, 0)) or "the RPC server ended before it was ready"
+        self._errors.seek(0)
+        return complaint(self._errors.read(1 << 16)) or "the RPC server ended before it was ready"
 
 
 def complaint(output: bytes) -> str:

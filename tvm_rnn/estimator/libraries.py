@@ -59,10 +59,10 @@ def trace_library(path: str | PathLike[str], inputs: Inputs, core: str, stages: 
     path = Path(path).resolve()
     manifest = library.read(path).manifest
     if (architecture := manifest["target"]["architecture"]) != "aarch64":
-        raise mismatch(f"the architecture of {path}", "aarch64", architecture)
+        raise mismatch(f"the architecture of {path}, to estimate its time", "aarch64", architecture)
     command = devices.emulator_command(core)
-    if missing := set(manifest["target"]["features"]) - targets.resolve(core).features:
-        raise Error(f"{path} needs {', '.join(sorted(missing))}, which {core} lacks")
+    if missing := library.unmet(manifest, targets.resolve(core).features):
+        raise Error(f"{path} needs {', '.join(missing)}, which {core} lacks")
     # The manifest does not hold the prefix of the C functions, and the file may have been renamed.
     if not (prefix := re.search(rb"\0(\w+)_workspace_size\0", path.read_bytes())):
         raise Error(f"{path} has no C interface")

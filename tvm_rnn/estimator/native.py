@@ -3,7 +3,7 @@
 import platform
 from pathlib import Path
 
-from tvm_rnn import devices
+from tvm_rnn.cache import cached
 from tvm_rnn.target import toolchain
 
 _HERE = Path(__file__).parent
@@ -18,7 +18,7 @@ def host_library(name: str, *headers: str, prelude: str = "") -> Path:
             (folder / file).write_text(text)
         toolchain.link_freestanding(folder / f"{name}.c", f"{platform.machine()}-linux-gnu")
 
-    return devices.cached(f"estimator-{name}", platform.machine() + str(sources), fill) / f"{name}.so"
+    return cached(f"estimator-{name}", platform.machine() + str(sources), fill) / f"{name}.so"
 
 
 def runner() -> Path:
@@ -28,4 +28,4 @@ def runner() -> Path:
         options = "--target=aarch64-linux-gnu.2.28", "-O1", "-s", f"-I{include}"
         toolchain.zig("cc", *options, source, "-o", "runner", folder=folder)
 
-    return devices.cached("estimator-runner", source.read_text(), fill) / "runner"
+    return cached("estimator-runner", source.read_text(), fill) / "runner"

@@ -1,6 +1,5 @@
 """What `build` and `tune` take."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from tvm_rnn.forking import at_fork
 from tvm_rnn.model.graph import Graph
 
 Runner = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
@@ -15,7 +15,7 @@ Runner = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
 # TVM's builders and torch.export keep global state, so threads take turns at them. A fork waits its turn too, or the
 # child would inherit that state half-changed.
 _TURN = threading.RLock()
-os.register_at_fork(before=_TURN.acquire, after_in_parent=_TURN.release, after_in_child=_TURN.release)
+at_fork(before=_TURN.acquire, after_in_parent=_TURN.release, after_in_child=_TURN.release)
 
 
 @contextmanager

@@ -65,9 +65,9 @@ def _is_odd(whole: Expr) -> Expr:
     return tirx.floor(whole * 0.5) < whole * 0.5
 
 
-def tanh_by_horner(keep: Keep, x: Expr, scale: float = 1) -> tuple[Expr, Expr]:
+def tanh_by_horner(keep: Keep, x: Expr, scale: float = 1, limit: float = _TANH_LIMIT) -> tuple[Expr, Expr]:
     """scale * tanh(scale * x), as what is above and below a division. A power of two folds into the terms exactly."""
-    x = keep(_clamp(x, -_TANH_LIMIT / scale, _TANH_LIMIT / scale))
+    x = keep(_clamp(x, -limit / scale, limit / scale))
     square = keep(x * x)
     above, below = (_polynomial(square, terms) for terms in _tanh_terms(scale))
     return keep(x * above), keep(below)
@@ -88,6 +88,12 @@ def tanh_by_powers(keep: Keep, x: Expr, scale: float = 1) -> tuple[Expr, Expr]:
 
     above, below = _tanh_terms(scale)
     return keep(x * (above[-1] / below[-1]) * monic(above)), keep(monic(below))
+
+
+def tanh_by_reciprocal(keep: Keep, x: Expr, scale: float, reciprocal: Callable[[Keep, Expr], Expr]) -> Expr:
+    """A reciprocal rounds less well than a division, so this follows the fit until it is past 1, and clamps that."""
+    above, below = tanh_by_horner(keep, x, scale, limit=10)
+    return _clamp(above * reciprocal(keep, below), -scale, scale)
 
 
 def _tanh_terms(scale: float) -> tuple[list[float], list[float]]:
@@ -207,6 +213,20 @@ def minimum(keep: Keep, x: Expr, y: Expr) -> Expr:
 
 def nearest(keep: Keep, x: Expr) -> Expr:
     return tirx.nearbyint(x)  # which TVM would not vectorise
+
+
+def nearest_by_adding(keep: Keep, x: Expr) -> Expr:
+    """For processors that cannot round. From `whole` up, every float is a whole number."""
+    x, element = keep(x), str(x.ty.dtype).partition("x")[0]
+    whole, size = tirx.const(2.0 ** (52 if element == "float64" else 23), element), keep(tirx.abs(x))
+    size = keep(tirx.Select(size < whole, keep(size + whole) - whole, size))
+    return tirx.Select(x < 0, size * -1, tirx.Select(x > 0, size, x))
+
+
+def floor_by_adding(keep: Keep, x: Expr) -> Expr:
+    x = keep(x)
+    rounded = keep(nearest_by_adding(keep, x))
+    return tirx.Select(rounded > x, rounded - 1, rounded)
 
 
 _FUNCTIONS = exp, expm1, logistic, log, log1p, power, erf, erfc, sin, cos, atan, atan2, maximum, minimum, nearest

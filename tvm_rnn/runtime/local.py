@@ -12,6 +12,7 @@ import numpy as np
 import tvm_ffi
 
 from tvm_rnn.errors import Error
+from tvm_rnn.forking import at_fork
 from tvm_rnn.runtime.cpu import local_cpu
 
 _pool_owner: int | None = None  # the process that started TVM's thread pool
@@ -67,7 +68,7 @@ def _start_thread_pool(threads: int) -> None:
         raise Error(f"a library built with threads={threads} needs TVM's thread pool: install apache-tvm") from error
     if _pool_owner is None:
         _pool_owner = os.getpid()
-        os.register_at_fork(after_in_child=lambda: _start_thread_pool(1))
+        at_fork(after_in_child=lambda: _start_thread_pool(1))
     # Left alone, the pool takes half of an x86 machine's cores. A forked child has none of the pool's threads,
     # and would wait for them for ever, unless it is told that it has a single core.
     allowed, share_all_cores = os.sched_getaffinity(0), -3

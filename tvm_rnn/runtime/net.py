@@ -1,7 +1,6 @@
 """A loaded library."""
 
 import io
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ import numpy as np
 
 from tvm_rnn import files
 from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.forking import at_fork
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.call import Call, Calls, Loaded
 from tvm_rnn.runtime.inputs import checked_inputs
@@ -98,7 +98,7 @@ def _after_fork() -> None:
         net._after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
 
 
 def _belongs_to_parent(device: str) -> str:
@@ -127,21 +127,23 @@ def open_library(path: Path, connect: Callable[[], Session]) -> Loaded:
     """Loads a private copy, so that rebuilding the file affects neither this net nor the next `load`."""
     with files.scratch_folder() as folder:
         with _Copy(copy := folder / "library.so", "w") as file:
-            manifest, digest = library.read(path, copy_to=file)
+            manifest, digest, is_archive = library.read(path, copy_to=file)
+        if is_archive:
+            raise Error(f"{path} is an archive, which only a linker can use: build a .so to run or verify the model")
         session = connect()
         try:
-            _check_cpu(path, manifest["target"], session)
+            _check_cpu(path, manifest, session)
             return Loaded(session, session.load(copy, digest, manifest["threads"]), manifest)
         except BaseException:
             session.close()
             raise
 
 
-def _check_cpu(path: Path, target: Mapping[str, Any], session: Session) -> None:
+def _check_cpu(path: Path, manifest: Mapping[str, Any], session: Session) -> None:
+    target = manifest["target"]
     if target["architecture"] != session.cpu.architecture:
-        raise mismatch(
-            f"the architecture of {path} on the device {session.name}", session.cpu.architecture, target["architecture"]
-        )
-    if missing := sorted(set(target["features"]) - session.cpu.features):
+        found = target["architecture"] + ", which runs on emulator:cortex-a7" * (target["architecture"] == "armv7")
+        raise mismatch(f"the architecture of {path} on the device {session.name}", session.cpu.architecture, found)
+    if missing := library.unmet(manifest, session.cpu.features):
         needs = f"is built for {target['core']} and needs {', '.join(missing)}"
         raise Error(f"{path} {needs}, which the device {session.name} lacks")

@@ -1,11 +1,14 @@
 """The C compiler and linker of the `ziglang` package, which cross-compile with no system toolchain."""
 
+import shutil
 import signal
 import subprocess
 from collections.abc import Sequence
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from tvm_rnn.cache import cached
 from tvm_rnn.errors import Error
 
 
@@ -18,23 +21,46 @@ def package_folder(name: str) -> Path:
 
 def zig(*arguments: str | Path, folder: Path) -> None:
     """Runs one of zig's tools in `folder`."""
-    command = [package_folder("ziglang") / "zig", *arguments]
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    program = package_folder("ziglang") / "zig"
+    command = [shutil.which(program.name, path=program.parent) or program, *arguments]
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     if done.returncode:
         raise Error(f"zig {arguments[0]} failed: {done.stderr.strip() or signal.strsignal(abs(done.returncode))}")
 
 
-def link_freestanding(source: Path, triple: str, others: Sequence[str] = (), options: Sequence[str] = ()) -> Path:
-    """Compiles a C file that uses no C library, and any `others` beside it in C or assembly, into a shared library.
+def _objects(source: Path, triple: str, others: Sequence[str]) -> list[Path]:
+    """Of a C file that uses no C library, and any `others` beside it in C or assembly.
 
     The file may include tvm/ffi/c_api.h. Every path is relative, so none ends up in the result.
     """
     includes = package_folder("ziglang") / "lib/include", package_folder("tvm_ffi") / "include"
-    flags = "-std=c11 -O1 -fPIC -ffreestanding -fbuiltin -nostdinc -fno-stack-protector -fno-ident -Wall -Werror"
-    sources, library = [source.name, *others], source.with_suffix(".so")
+    flags = "-std=c23 -O1 -fPIC -ffreestanding -fbuiltin -nostdinc -fno-stack-protector -fno-ident -Wall -Werror"
+    flags += " -mcpu=generic" * ("apple" in triple)  # clang would assume the processors that Apple still sells
     compiler = ["clang", f"--target={triple}", *flags.split(), *(f"-isystem{folder}" for folder in includes)]
-    zig(*compiler, "-Wno-unused-command-line-argument", "-c", *sources, folder=source.parent)
+    zig(*compiler, "-Wno-unused-command-line-argument", "-c", source.name, *others, folder=source.parent)
+    return [Path(name).with_suffix(".o") for name in (source.name, *others)]
+
+
+def link_freestanding(source: Path, triple: str, others: Sequence[str] = (), options: Sequence[str] = ()) -> Path:
     # Binding at load time keeps the dynamic linker, and its lock, out of the first call.
-    linker = ["ld.lld", "-shared", "-z", "now", "-z", "noexecstack", "--gc-sections", "--strip-debug", *options]
-    zig(*linker, *(Path(name).with_suffix(".o") for name in sources), "-o", library.name, folder=source.parent)
+    linker = ["ld.lld", "-shared", "-z", "now", "-z", "noexecstack", "--gc-sections", "--strip-debug"]
+    library = source.with_suffix(".so")
+    zig(*linker, *_objects(source, triple, others), *options, "-o", library.name, folder=source.parent)
     return library
+
+
+def archive(source: Path, triple: str, others: Sequence[str]) -> Path:
+    library, kind = source.with_suffix(".a"), "darwin" if "apple" in triple else "gnu"
+    zig("ar", f"--format={kind}", "rcsD", library.name, *_objects(source, triple, others), folder=source.parent)
+    return library
+
+
+def helpers(target: str) -> Path:
+    """zig's archive of the functions that LLVM calls where 32-bit ARM has no instruction, as for 64-bit division."""
+    options = f"-target {target} -mcpu generic+v7a+vfp3d16 -OReleaseFast -fno-compiler-rt -fPIC -fstrip"
+    options += " -ffunction-sections -fdata-sections -femit-bin=helpers.a"
+
+    def fill(folder: Path) -> None:
+        zig("build-lib", package_folder("ziglang") / "lib/compiler_rt.zig", *options.split(), folder=folder)
+
+    return cached("helpers", options + version("ziglang"), fill) / "helpers.a"

@@ -13,7 +13,7 @@ from tvm_rnn.errors import Error
 from tvm_rnn.runtime.call import Call
 from tvm_rnn.runtime.net import open_library
 from tvm_rnn.runtime.stream import LayerStream, first_call, usual_call
-from tvm_rnn.target.targets import Target
+from tvm_rnn.target.description import Target
 
 TRIAL_ROUNDS, FINAL_ROUNDS = 3, 15
 _SAMPLE_SECONDS = 0.002  # short enough that some samples escape every interruption

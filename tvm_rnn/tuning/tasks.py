@@ -92,7 +92,7 @@ class Task:
         with warnings.catch_warnings(action="ignore"):  # one choice may rule out another's option
             log = [records.Record(key, choices, "measured", 1, 1, final=True) for key in self._keys]
             prepared = pipeline.schedule(self._program, self._options, [log])
-        asked = list(prepared.scheduled.choices.values())
+        asked = list(prepared.variants[0].choices.values())
         return (
             prepared,
             {k: v for own in asked for k, v in own.made.items()},

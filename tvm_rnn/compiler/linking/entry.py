@@ -1,10 +1,12 @@
 """Generates the model's part of entry.c: its sizes, and its program."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import groupby
+from operator import or_
 
 from tvm_rnn import limits
-from tvm_rnn.compiler.kernels import Invocation
+from tvm_rnn.compiler.kernels import Invocation, Scheduled
 from tvm_rnn.compiler.linking import c_text
 from tvm_rnn.compiler.linking.interface import Interface, null_codes
 from tvm_rnn.compiler.memory import Item, Placement
@@ -12,15 +14,20 @@ from tvm_rnn.compiler.program import Buffer, Choose, Copy, Repeat, Require, Stat
 from tvm_rnn.model.packed import Offsets
 from tvm_rnn.model.tensor import Requirement
 from tvm_rnn.ops.base import Dim
+from tvm_rnn.runtime.cpu import FEATURES
 
-_AREAS = {"slot": "workspace + offset[{}]", "constant": "constants + {}", "input": "input[{}]", "output": "output[{}]"}
+_AREAS = {
+    "slot": "workspace + offset[{}]",
+    "constant": "(char *)constants + {}",
+    "input": "input[{}]",
+    "output": "output[{}]",
+}
 
 
 class Entry:
-    def __init__(
-        self, interface: Interface, invocations: Mapping[Statement, Invocation], placement: Placement, threads: int
-    ) -> None:
-        self.interface, self.invocations, self.placement, self.threads = interface, invocations, placement, threads
+    def __init__(self, interface: Interface, variants: Mapping[str, Scheduled], placement: Placement) -> None:
+        """The variants are in the order that they are tried, by the prefix of their kernels' symbols."""
+        self.interface, self.variants, self.placement = interface, variants, placement
         self.program, self.graph = interface.program, interface.program.graph
         self.outputs = list(self.program.outputs.values())
         self.shapes = [spec.shape for spec in self.graph.inputs]
@@ -30,7 +37,7 @@ class Entry:
         self._names = self._dims | {counter: f"pass{n}" for n, counter in enumerate(self.graph.facts.counters)}
         self._input_codes, self._first_output = null_codes(interface.manifest())
 
-    def source(self) -> str:
+    def counts(self, threads: int, is_archive: bool) -> str:
         counts = {
             "DIMS": len(self._dims),
             "INPUTS": len(self.program.inputs),
@@ -39,21 +46,36 @@ class Entry:
             "SLOTS": len(self.placement.slots),
             "SHAPE_VALUES": sum(map(len, self.shapes)),
             "STREAMS": int(not self.interface.backwards),
-            "THREADS": self.threads,
+            "THREADS": threads,
             "FIRST_OUTPUT": self._first_output,
+            "VARIANTS": len(self.variants),
         }
+        targets = [variant.target for variant in self.variants.values()]
+        needs = [sum(1 << FEATURES[target.architecture][name] for name in target.features) for target in targets]
+
+        def words(bits: int) -> str:
+            return "{" + ", ".join(hex(bits >> shift & 2**64 - 1) for shift in (0, 64, 128)) + "}"
+
+        return (
+            f"#define IS_ARCHIVE {int(is_archive)}\n"
+            f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};\n"
+            f"static const uint64_t NEEDED[][3] = {{{', '.join(map(words, needs))}}};\n"
+            f"static const uint64_t EVER_NEEDED[] = {words(reduce(or_, needs))};\n"
+        )
+
+    def source(self) -> str:
         functions = {
             "int place(const int64_t *dim, int64_t *offset)": self._place(),
             "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
             "int64_t stand_in(const int64_t *dim, int output)": self._stand_in(),
             "INLINED int execute(const int64_t *dim, void **input, void *const *output, void *const *state, "
             "int resume, char *workspace, const int64_t *offset, int64_t threads, int64_t turn, "
-            "int64_t *fault, Probe *probe)": self._execute(),
+            "int64_t *fault, int variant, Probe *probe)": self._execute(),
         }
-        lines = [f"enum {{ {', '.join(f'{name} = {count}' for name, count in counts.items())} }};"]
         flags = ", ".join(str(int(output.is_final_state)) for output in self.outputs)
-        lines.append(f"static const char is_final_state[] = {{{flags}}};")
-        lines += dict.fromkeys(map(self._prototype, self.invocations))
+        lines = [f"static const char is_final_state[] = {{{flags}}};"]
+        for prefix, variant in self.variants.items():
+            lines += dict.fromkeys(_prototype(prefix, *item) for item in variant.invocations.items())
         for signature, body in functions.items():
             lines += [f"static {signature} {{", *(f"  {line}" for line in body), "}"]
         return "\n".join(lines) + "\n"
@@ -70,12 +92,6 @@ class Entry:
     def _address(self, view: View) -> str:
         return f"(char *)({self._start(view.buffer)}) + {self._size(view.offset)}"
 
-    def _prototype(self, statement: Statement) -> str:
-        symbol, sizes, own = self.invocations[statement]
-        types = ["void *"] * len([*statement.reads, *statement.writes, *own]) + ["int64_t"] * len(sizes)
-        result, context = ("int", ["int64_t threads", "int64_t turn"]) if own else ("void", [])
-        return f"HIDDEN {result} {symbol}({', '.join(types + context)});"
-
     def _require(self, requirement: Requirement) -> str:
         return (
             f"if (!{self._size(requirement.condition)}) return {self.interface.requirement_codes[requirement.message]};"
@@ -87,14 +103,14 @@ class Entry:
         yield from map(self._require, self.graph.main.requirements)
         buffers = [item for item in self.placement.places if isinstance(item, Buffer)]
         for size in dict.fromkeys(self._size(buffer.bytes) for buffer in buffers):
-            yield f"if ({size} > {8 * limits.TENSOR_ELEMENTS}) return TOO_LARGE;"
+            yield f"if ({size} > {8 * limits.TENSOR_ELEMENTS} || !is_addressable({size})) return TOO_LARGE;"
         yield "offset[0] = 0;"
         for number, slot in enumerate(self.placement.slots):
             size = "0"
             for candidate in dict.fromkeys(self._size(buffer.bytes) for buffer in slot):
                 size = f"larger({size}, {candidate})"
             yield f"offset[{number + 1}] = offset[{number}] + aligned({size});"
-        yield "return OK;"
+        yield "return is_addressable(offset[SLOTS]) ? OK : TOO_LARGE;"
 
     def _describe(self) -> Iterator[str]:
         for position, dim in enumerate(dim for shape in self.shapes for dim in shape):
@@ -162,11 +178,21 @@ class Entry:
         return self._call(statement, tensors)
 
     def _call(self, statement: Statement, tensors: list[str]) -> list[str]:
-        symbol, sizes, own = self.invocations[statement]
-        arguments = [*tensors, *map(self._start, own), *map(self._size, sizes), *["threads, turn"] * bool(own)]
-        lines = [f"{symbol}({', '.join(arguments)});"]
+        lines = []
+        for number, (prefix, variant) in enumerate(self.variants.items()):
+            symbol, sizes, own = variant.invocations[statement]
+            arguments = [*tensors, *map(self._start, own), *map(self._size, sizes), *["threads, turn"] * bool(own)]
+            test = f"if (variant == {number}) " * (number < len(self.variants) - 1)
+            lines.append(f"{'else ' * bool(number)}{test}{prefix}{symbol}({', '.join(arguments)});")
         if statement in self.interface.checks:
             verdict, number = f"((int64_t *)({self._start(own[-1])}))", list(self.interface.checks).index(statement)
             blame = f"fault[0] = {verdict}[1], fault[1] = {self._size(sizes[-1])}"
             lines.append(f"if ({verdict}[0]) return {blame}, FIRST_CHECK + {number};")
         return lines
+
+
+def _prototype(prefix: str, statement: Statement, invocation: Invocation) -> str:
+    symbol, sizes, own = invocation
+    types = ["void *"] * len([*statement.reads, *statement.writes, *own]) + ["int64_t"] * len(sizes)
+    result, context = ("int", ["int64_t threads", "int64_t turn"]) if own else ("void", [])
+    return f"HIDDEN {result} {prefix}{symbol}({', '.join(types + context)});"

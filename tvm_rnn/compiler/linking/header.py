@@ -9,6 +9,7 @@ from tvm_rnn.compiler.linking import c_text
 from tvm_rnn.compiler.linking.interface import null_codes
 from tvm_rnn.runtime.library import FIRST_CHECK, STATUS_TEXTS, UNSUITED
 
+_NULL_INPUTS = 7  # as in entry.c
 _FORWARDERS = Template("""
 #include "model.h"
 #define DIMS_OF(dims) (dims ? (const int64_t[]){$dims} : (const int64_t[]){$absent})
@@ -27,7 +28,6 @@ EXPORT int ${name}_run(const ${name}_dims *dims, const ${name}_inputs *inputs, c
                        void *state, void *workspace, size_t size) {
   return probed(dims, inputs, outputs, state, workspace, size, NULL);
 }
-EXPORT extern __typeof__(probed) __tvm_ffi_probed __attribute__((alias("probed")));  // for the estimator
 EXPORT const char *${name}_error(int code) {
   switch (code) {
 $texts
@@ -46,10 +46,10 @@ class CInterface:
         self.fields = {side: c_text.identifiers(t["name"] for t in manifest[side]) for side in ("inputs", "outputs")}
 
     def header(self) -> str:
-        return Template(Path(__file__).with_name("header.h").read_text()).substitute(
+        return Template(Path(__file__).with_name("header.h").read_text("utf-8")).substitute(
             name=self.name,
             guard=self.name.upper(),
-            core=self.manifest["target"]["core"],
+            core=" and ".join(variant["core"] for variant in self.manifest["variants"]),
             precision=self.manifest["precision"],
             dims="\n".join(f"  int64_t {dim};" for dim in self.dims or ["unused"]),
             inputs=self._members("inputs", "const ") or "  const void *unused;",
@@ -82,7 +82,7 @@ class CInterface:
     def _texts(self) -> dict[int, str]:
         texts, (inputs, first_output) = dict(STATUS_TEXTS), null_codes(self.manifest)
         texts[2] += ", or dims is NULL" * bool(self.dims)
-        pointers = dict(enumerate(("inputs", "outputs", "workspace", "state"), len(STATUS_TEXTS)))  # as in entry.c
+        pointers = dict(enumerate(("inputs", "outputs", "workspace", "state"), _NULL_INPUTS))
         pointers |= {code: f"inputs->{self.fields['inputs'][number]}" for number, code in inputs.items()}
         texts |= {code: f"{STATUS_TEXTS[1]}: {pointer}" for code, pointer in pointers.items()}
         for code, field in enumerate(self.fields["outputs"], first_output):
