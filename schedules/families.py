@@ -107,7 +107,8 @@ FAMILIES = (
         cost=StepCounts(each_sum=0.5),
     ),
     replace(_FP16, name="fcvtl", needs="neon", tiny=4096, cost=StepCounts(each_vector=1)),
-    replace(_FP16, name="vcvt", needs="neon32", tiny=4096, cost=StepCounts(each_vector=1)),
+    # LLVM would take a register of halves apart there, but not one of integers.
+    replace(_FP16, name="vcvt", needs="neon32", weight="int16", tiny=4096, cost=StepCounts(each_vector=1)),
     replace(_FP16, name="vcvtph2ps"),
     replace(
         _INT8,

@@ -36,6 +36,20 @@ def reciprocal(keep: Keep, x: Expr) -> Expr:
     return parts[0] if lanes == 4 else tirx.Shuffle(parts, list(range(lanes)))
 
 
+def for_armv7(code: Expr) -> Expr:
+    """One instruction of 32-bit NEON, where LLVM would take two to multiply and add, and widen a lane at a time."""
+    if str(code.ty.dtype) != "float32x4":
+        return code
+    if isinstance(code, tirx.Cast) and str(code.value.ty.dtype) == "float16x4":
+        return tirx.call_llvm_pure_intrin(code.ty, "llvm.arm.neon.vcvthf2fp", tirx.reinterpret("int16x4", code.value))
+    if not isinstance(code, tirx.Add) or not isinstance(code.b, tirx.Mul):
+        return code
+    vector, factor = sorted((code.b.a, code.b.b), key=lambda operand: isinstance(operand, tirx.Broadcast))
+    if isinstance(factor, tirx.Broadcast):
+        return assembly("float32x4", "vmla.f32 ${0:q}, ${2:q}, ${3:y}", "=w,0,w,t", code.a, vector, factor.value)
+    return assembly("float32x4", "vmla.f32 ${0:q}, ${2:q}, ${3:q}", "=w,0,w,w", code.a, vector, factor)
+
+
 def reach(base: Expr, offset: int) -> tuple[Expr, Expr]:
     """A pointer and an immediate for `base + offset` bytes. Neighbouring addresses get the same pointer."""
     immediate = offset % _REACH // 8 * 8
@@ -144,7 +158,7 @@ def vmlal(total: Expr, weight: Expr, *pairs: Expr) -> Expr:
         operands = *_halves([_bytes(weight)], half), _bytes(tirx.Broadcast(pairs[half].value, 4))
         return tirx.call_llvm_pure_intrin("int16x8", "llvm.arm.neon.vmulls", *operands)
 
-    return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.arm.neon.vpaddls", products(0) + products(1))
+    return tirx.call_llvm_pure_intrin("int32x4", "llvm.arm.neon.vpadals", total, products(0) + products(1))
 
 
 def _halves(registers: Iterable[Expr], half: int) -> list[Expr]:

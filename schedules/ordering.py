@@ -8,7 +8,7 @@ models of these cores do not know that. On any core, it starts more activations 
 import math
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 
-from tvm_rnn.schedules.intrinsics import assembly, pinned, reach
+from tvm_rnn.schedules.intrinsics import assembly, for_armv7, pinned, reach
 from tvm_rnn.schedules.lowering import substitute
 from tvm_rnn.schedules.registers import REGISTER, Location, VectorOp, rewritten
 
@@ -29,6 +29,7 @@ class Pipeline(NamedTuple):
     fused_latency: int  # of a multiply-add, except into the accumulator of the next
     load_bytes: Mapping[str, int]  # of the operands that are best not loaded one register at a time
     registers: int = 31  # LLVM makes copies and spills if it has none to spare
+    spelled: Callable[[Expr], Expr] = lambda code: code  # chooses an instruction that LLVM would not
 
     @property
     def splits_loads(self) -> bool:
@@ -43,7 +44,7 @@ PIPELINES = {
     # Two pipes with a latency of four look like one with a latency of eight.
     "other": Pipeline(_UNITS, 6, 8, {"weight": 32}),
     # A Cortex-A7 or A8 takes at least two cycles to issue 128 bits of arithmetic, so few instructions cover a latency.
-    "armv7": Pipeline(_UNITS, 3, 5, {"x": 8}, registers=15),
+    "armv7": Pipeline(_UNITS, 3, 5, {"x": 8}, registers=15, spelled=for_armv7),
 }
 _LOAD_LATENCY, _DIVISION_LATENCY, _DIVISION_INTERVAL = 3, 13, 10
 _PATIENCE = 32  # an instruction may take a register only if it leaves one for each so many that it overtakes
@@ -112,7 +113,7 @@ def _slots(instructions: list[VectorOp], pipeline: Pipeline) -> list[_Slot]:
         else:
             latency = {"fused": pipeline.fused_latency, "division": _DIVISION_LATENCY}.get(kind, pipeline.latency)
             total = parts[instruction.accumulator][-1] if instruction.accumulator else None
-            latest = [_Slot("arithmetic", _pinned(instruction), place, latency, sources, [], total, kind == "division")]
+            latest = [_Slot("arithmetic", _pinned(instruction, pipeline), place, latency, sources, [], total, kind == "division")]
             parts[instruction], place = latest, place + 1
             # A load holds a register, so it waits until the arithmetic that its first user needs is under way.
             for load in unused.intersection(instruction.sources):
@@ -141,7 +142,7 @@ def _load(load: VectorOp, address: Location, pipeline: Pipeline, place: int) -> 
     return [*halves, _Slot("insert", tirx.Bind(load.result, whole), place, 2, halves)]
 
 
-def _pinned(instruction: VectorOp) -> tirx.Stmt:
+def _pinned(instruction: VectorOp, pipeline: Pipeline) -> tirx.Stmt:
     """Empty assembly on the accumulator before it, and on the result after it, leaves an instruction one place."""
 
     def pin(value: Expr) -> Expr:
@@ -150,7 +151,7 @@ def _pinned(instruction: VectorOp) -> tirx.Stmt:
     code = instruction.code
     if total := instruction.accumulator:
         code = substitute(code, {total.result: pin(total.result)})
-    return tirx.Bind(instruction.result, pin(code))
+    return tirx.Bind(instruction.result, pin(pipeline.spelled(code)))
 
 
 class _Core:

@@ -42,6 +42,7 @@ def llvm(tool, *arguments):
 
 def disassembly(library):
     """An older llvm-objdump decodes only the extensions that it is told of."""
-    is_arm = "AArch64" in llvm("readelf", "--file-header", library)
-    extensions = ["--mattr=+v9.3a,+fullfp16,+fp16fml,+sve2,+sme,+crypto,+sha3,+mte"] if is_arm else []
+    header = llvm("readelf", "--file-header", library)
+    extensions = ["--mattr=+v9.3a,+fullfp16,+fp16fml,+sve2,+sme,+crypto,+sha3,+mte"] if "AArch64" in header else []
+    extensions += ["--mattr=+neon,+vfp4"] * ("ELF32" in header)
     return llvm("objdump", "-d", "--no-show-raw-insn", "--no-leading-addr", *extensions, library)

@@ -65,12 +65,13 @@ def _within(depth: int, weight: te.Tensor, block: Expr, step: Expr, term: Expr) 
 
 
 def float_product(depth: int, x: te.Tensor, weight: te.Tensor) -> te.Tensor:
-    """In float32, with weights of any floating-point type."""
+    """In float32, with weights of any floating-point type. Integers are the bits of half-precision ones."""
     panels, blocks, steps, columns = weight.shape
     b, k = te.reduce_axis((0, blocks), "block"), te.reduce_axis((0, steps), "step")
 
     def total(r: Expr, p: Expr, j: Expr) -> Expr:
-        return te.sum(_within(depth, weight, b, k, x[r, b, k] * weight[p, b, k, j].astype("float32")), [b, k])
+        value = tirx.reinterpret("float16", weight[p, b, k, j]) if weight.dtype == "int16" else weight[p, b, k, j]
+        return te.sum(_within(depth, weight, b, k, x[r, b, k] * value.astype("float32")), [b, k])
 
     return te.compute((x.shape[0], panels, columns), total, "sums")
 

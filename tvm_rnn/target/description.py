@@ -58,8 +58,8 @@ class Target:
         return {"mcpu": llvm.cpu_name(self.core), "mattr": attributes}
 
     def _armv7_options(self) -> dict[str, Any]:
-        """Every core gets vmla: a Cortex-A8 has no vfma, and no core's vfma can take its factor from a lane."""
-        attributes = ["+slowfpvfmx", *(f"+{name}" for name in sorted(self.features))]
+        """Always ARMv7's own instructions, even for a newer core that runs a 32-bit system."""
+        attributes = [f"+{name}" for name in sorted(self.features)]
         return {"mcpu": "generic", "mattr": attributes, "mfloat-abi": "hard" if self.os == "linux" else "soft"}
 
     @property
