@@ -113,7 +113,11 @@ def _slots(instructions: list[VectorOp], pipeline: Pipeline) -> list[_Slot]:
         else:
             latency = {"fused": pipeline.fused_latency, "division": _DIVISION_LATENCY}.get(kind, pipeline.latency)
             total = parts[instruction.accumulator][-1] if instruction.accumulator else None
-            latest = [_Slot("arithmetic", _pinned(instruction, pipeline), place, latency, sources, [], total, kind == "division")]
+            latest = [
+                _Slot(
+                    "arithmetic", _pinned(instruction, pipeline), place, latency, sources, [], total, kind == "division"
+                )
+            ]
             parts[instruction], place = latest, place + 1
             # A load holds a register, so it waits until the arithmetic that its first user needs is under way.
             for load in unused.intersection(instruction.sources):

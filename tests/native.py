@@ -15,7 +15,9 @@ def triple(device):
 
 def compile_for(triple, folder, *arguments):
     subprocess.run(
-        [sys.executable, "-m", "ziglang", "cc", f"--target={triple}", "-O1", *arguments], cwd=folder, check=True
+        [sys.executable, "-m", "ziglang", "cc", f"--target={triple}", "-O1", "-mcpu=baseline", *arguments],
+        cwd=folder,
+        check=True,
     )
 
 

@@ -85,10 +85,12 @@ def test_a_library_needs_nothing_and_keeps_nothing(options, tmp_path):
         "memcpy",
         "memset",
         "memmove",
+        "getauxval",
     }
     assert not re.search(r"\b(svc|syscall|lock|ldaxr|ldxr|cas\w*|swp\w*)\b", code)
-    assert not re.search(r"NEEDED|\.t?data |\.t?bss", elf)
+    assert not re.search(r"NEEDED|\.t?data |\.tbss", elf)
     if "target" in options:
+        assert ".bss" not in elf  # x86 keeps CPUID's answer there
         assert re.search(r"fmla\s+v\d+\.4s", code)
         assert not re.search("expf|tanhf", code)
     if "os" in options:

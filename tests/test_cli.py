@@ -179,7 +179,7 @@ def test_a_plot_that_cannot_be_written_gets_one_message(command):
 def test_bench_on_the_emulator_gives_a_labelled_estimate(command):
     command("build m.onnx -o m.so --target aarch64 --threads 2")
     report = command("bench m.so --input in.npz --device emulator:cortex-a53 --json")
-    assert report.keys() == {"device", "emulated", "runs", "median_us", "p99_us", "estimate"}
+    assert report.keys() == {"device", "emulated", "runs", "median_us", "p99_us", "worst_us", "estimate"}
     estimate = report["estimate"]
     assert (estimate["board"], estimate["borrowed"]) == ("Raspberry Pi 3B+", False)
     assert estimate["cold_us"] > estimate["warm_us"] == pytest.approx(estimate["warm_cycles"] / 1400)
@@ -256,7 +256,7 @@ def test_tune_shows_its_progress_and_result(command):
         ("build missing.onnx -o m.so", "missing.onnx is missing"),
         ("build in.npz -o m.so", "found '.npz'"),
         ("build m.onnx -o m.so --target cortex-a555", "such as cortex-a55"),
-        ("build m.onnx -o m.so --precision int4", "expected one of fp32, fp16, int8, found 'int4'"),
+        ("build m.onnx -o m.so --precision int4", "expected one of fp32, fp16, int8, auto, found 'int4'"),
         ("build m.onnx -o m.so --shapes x=1,1,9", "expected [T, 1, 10], found [1, 1, 9]"),
         ("build m.onnx -o m.so --shapes y=1", "found 'y'"),
         ("build m.onnx -o m.so --outputs z", "found 'z'"),

@@ -44,6 +44,13 @@ def test_vector(name, device, compiled):
     check(compiled(operator(**arguments), device).run(inputs), expected, 5e-5 if "saturating" in name else 1e-5)
 
 
+@pytest.mark.parametrize("core", ["cortex-a7", "cortex-a8"])
+@pytest.mark.parametrize("name", CASES)
+def test_vector_on_32_bit_arm_against_guard_pages(name, core, guarded):
+    operator, arguments, inputs, expected = case(name)
+    check(guarded(operator(**arguments), f"emulator:{core}", inputs), expected, 5e-5 if "saturating" in name else 1e-5)
+
+
 def test_tensorflows_own_unit_test(models, compiled):
     operator, arguments, inputs, expected = case(
         models / "tensorflow/gru_sequence_unit_test.npz", "tflite_gru_sequence"

@@ -23,6 +23,10 @@ CASES = [
     *(("sdot", core, "sdot") for core in ("cortex-a55", "cortex-a76")),
     *(("smlal", core, "smlal2") for core in ("cortex-a53", "cortex-a72")),
     ("smmla", "cortex-a710", "smmla"),
+    ("smull", "aarch64,cortex-a76", "addp"),
+    ("vmla", "cortex-a8", r"vmla.f32\s+q\d+, q\d+, d\d+\["),
+    ("vcvt", "cortex-a7", r"vcvt.f32.f16\s+q"),
+    ("vmlal", "cortex-a8", "vpadal.s16"),
     ("float32", "haswell", "vfmadd"),
     ("vcvtph2ps", "haswell", "vcvtph2ps"),
     ("vpmaddubsw", "haswell", "vpmaddubsw"),
@@ -32,7 +36,7 @@ BY_NAME = {family.name: family for family in FAMILIES}
 
 
 def device_of(core):
-    return f"emulator:{core}" if core.startswith("cortex") else "local"
+    return f"emulator:{core.partition(',')[0]}" if "cortex" in core else "local"
 
 
 def in_half_precision(x, weight):
@@ -54,7 +58,7 @@ def plain_loop(family, x, weight):
     if family.precision == "int8":
         padded = np.pad(x, [(0, 0), (0, 0), (0, x.shape[-1] % 2)])
         return quantized(padded, family.bounded_together)[..., : x.shape[-1]] @ quantized(weight).T
-    return x.astype(np.float64) @ weight.astype(family.weight).T
+    return x.astype(np.float64) @ weight.astype("float16" if family.precision == "fp16" else "float32").T
 
 
 def test_every_family_has_a_case():
@@ -66,7 +70,8 @@ def test_a_family_equals_its_plain_loop_against_guard_pages(name, core, instruct
     """Eleven rows take tiles of every height, and no size is a multiple of a vector, a word or a block."""
     family, rng = BY_NAME[name], np.random.default_rng(0)
     weight, bias, x = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in ((43, 107), 43, (11, 1, 107)))
-    assert choose_family(targets.resolve(core).machine, family.precision, weight, len(x)) is family
+    *others, plainest = targets.variants(core)
+    assert choose_family(plainest.machine, family.precision, weight, len(x), is_shared=bool(others)) is family
     y = guarded(layers.Dense(weight, bias), device_of(core), {"x": x}, core, precision=family.precision)["y"]
     np.testing.assert_allclose(y, plain_loop(family, x, weight) + bias, atol=1e-5)
     assert re.search(instruction, native.disassembly(guarded.library))
@@ -115,7 +120,7 @@ def test_the_largest_sums_that_fp16_multiplication_accepts_do_not_overflow(compi
     np.testing.assert_allclose(y, x @ weight.T, rtol=1e-2)
 
 
-@pytest.mark.parametrize("core", ["cortex-a53", "cortex-a55", "cortex-a76"])
+@pytest.mark.parametrize("core", ["cortex-a53", "cortex-a55", "cortex-a76", "cortex-a8"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_cells_in_each_pipelines_order(core, seed, guarded):
     rng = np.random.default_rng([seed, *core.encode()])

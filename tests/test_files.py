@@ -28,6 +28,7 @@ from tvm_rnn.target import targets
 
 KEPT = Path(__file__).parent / "kept"
 KEPT_LAYER = Layer("GRU", 3, 20)
+NEWER_CHOICES = {"loads": "other"}  # than the kept logs, so at their defaults
 FUZZ_CASES = int(os.environ.get("TVM_RNN_FUZZ_CASES", "400"))
 
 
@@ -51,7 +52,7 @@ def test_a_log_of_format_1_still_applies(tmp_path):
     assert len(records.read(KEPT / "log")) == len(stored)
     path = tvm_rnn.build(KEPT_LAYER.model, tmp_path / "m.so", "aarch64", log=KEPT / "log")
     (layer,) = library.read(path).manifest["layers"]
-    assert (layer["schedule"], layer["choices"]) == ("estimated", stored[-1]["choices"])
+    assert (layer["schedule"], layer["choices"]) == ("estimated", stored[-1]["choices"] | NEWER_CHOICES)
 
 
 def kept_choices(log, steps):
@@ -75,7 +76,7 @@ def test_a_log_of_format_2_still_applies():
     assert len(records.read(KEPT / "log2")) == len(stored)
     finals = {record["workload"]["single_step"]: record["choices"] for record in stored if record["final"]}
     for steps in 1, 9:
-        assert kept_choices(KEPT / "log2", steps) == ("estimated", finals[steps == 1])
+        assert kept_choices(KEPT / "log2", steps) == ("estimated", finals[steps == 1] | NEWER_CHOICES)
 
 
 def test_shipped_logs_hold_only_estimates_and_apply(tmp_path):

@@ -67,7 +67,7 @@ def tagger(path):
 def precisions(path, **options):
     options = Options(targets.resolve("host"), **options)
     found = kernels.workloads(pipeline.program_of(tvm_rnn.read(path), options), options).values()
-    return [(workload["operator"], workload["precision"]) for workload in found]
+    return [(workload["operator"], workload["precision"]) for workload in found if "batch" in workload]
 
 
 def agree(net, path, inputs, share):
@@ -145,9 +145,9 @@ def test_static_quantisation(form, tmp_path, capsys):
     assert ["verify" in str(warning.message) for warning in caught] == [True]
     expected = ["int8"] * (form == "QDQ") + ["int8", "fp32", "int8"]  # the tool leaves the LSTM alone
     assert [layer["workload"]["precision"] for layer in library.read(built).manifest["layers"]] == expected
-    assert sorted(t.workload["precision"] for t in tasks_of(model, Options(targets.resolve("host")))) == sorted(
-        expected
-    )
+    options = Options(targets.resolve("host"))
+    tasks = tasks_of(pipeline.program_of(model, options), options, {})
+    assert sorted(task.precision for task in tasks if task.is_layer) == sorted(expected)
     assert {precision for _, precision in precisions(path, precision="fp32")} == {"fp32"}
     with tvm_rnn.load(built) as net:
         agree(net, path, IDS, 0.03)

@@ -16,7 +16,7 @@ from reference import Layer, assert_close
 import tvm_rnn
 from tvm_rnn import layers
 from tvm_rnn.compiler import pipeline
-from tvm_rnn.compiler.linking import link
+from tvm_rnn.compiler.linking.assembly import machine_code
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.model import products
 from tvm_rnn.model.source import Model
@@ -119,7 +119,7 @@ def test_small_fixed_layers_that_llvm_inlines_whole(inputs, units, steps, device
 def test_llvm_is_never_told_that_scratch_cannot_overlap():
     options = Options(targets.resolve("cortex-a55"))
     model = tvm_rnn.Sequential(Layer("LSTM", 3, 20).model, layers.Dense(np.ones((2, 20))))
-    kernels, _fused = link.machine_code(pipeline.prepare(model, options, None).variants[0].functions, options.target)
+    kernels, _fused = machine_code(pipeline.prepare(model, options, None).variants[0].functions, options.target)
     assert len(set(re.findall(r"!tbaa (!\d+)", kernels.inspect_source("ll")))) == 1
 
 

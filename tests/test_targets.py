@@ -16,6 +16,7 @@ import tvm_rnn
 from tvm_rnn import devices, layers
 from tvm_rnn.compiler import options, pipeline
 from tvm_rnn.compiler.linking import link
+from tvm_rnn.compiler.linking.assembly import machine_code
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.cpu import FEATURES, Cpu, local_cpu
 from tvm_rnn.target import cores, llvm, targets
@@ -35,6 +36,9 @@ from tvm_rnn.target import cores, llvm, targets
         ("llvm -mcpu=haswell -mattr=-avx2 -mattr=-fma", "llvm -mcpu=haswell -mattr=-avx2,-fma"),
         ("x86_64", "x86-64"),
         ("HOST", "host"),
+        *((name, "armv7") for name in ("armhf", "ARMv7-A", "armv7l", "arm-linux-gnueabihf")),
+        ("armeabi-v7a", "armv7a-linux-androideabi"),
+        ("arm64-apple-darwin", "aarch64-macos"),
         ("llvm -mcpu=Cortex-A53", "cortex-a53"),
     ],
 )
@@ -46,8 +50,9 @@ def test_targets_as_people_type_them(typed, meant):
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        *((name, f"found {name}, which is 32-bit ARM") for name in ("armeabi-v7a", "armv7", "armhf", "cortex-a7")),
-        ("arm-linux-gnueabihf", "32-bit ARM"),
+        *((name, f"NEON.*found {name}, which has none") for name in ("armeabi", "armv6", "arm1176jzf-s", "cortex-m4")),
+        ("x86_64-apple-macos", "aarch64 or one of its cores, found x86_64"),
+        ("arm64-apple-ios-simulator", "system.*simulator"),
         ("cortex-a555", "such as cortex-a55.*found 'cortex-a555'"),
         ("i686", "32-bit x86"),
         ("llvm -mtriple=x86_64-linux-gnu -mcpu=cortex-a55", "one for x86_64.*cortex-a55, which is aarch64"),
@@ -111,7 +116,7 @@ def test_no_core_gets_an_instruction_that_load_does_not_check(tmp_path):
     newest = [name for name in sorted(llvm.cores("aarch64")) if re.match("c1|.*[x7]25|apple-m|ampere1[bc]", name)]
     for name in (*newest, "cortex-a53", "cortex-a76", "cortex-a510", "neoverse-v2", "olympus", "oryon-1", "a64fx"):
         target = targets.resolve(name)
-        for module in link.machine_code(program, target):
+        for module in machine_code(program, target):
             module.write_to_file(str(tmp_path / "k.o"))
             known = ",".join(f"+{feature}" for feature in (*target.features, "neon"))
             code = native.llvm("objdump", "-d", f"--mattr={known}", tmp_path / "k.o")
@@ -132,13 +137,13 @@ def test_llvm_is_allowed_no_unchecked_extension_for_any_core(architecture):
         assert not enabled & unchecked, name
 
 
-def test_an_android_library_imports_nothing(guarded):
+def test_an_android_library_needs_no_import(guarded):
     """Android's linker looks only in libraries that are named as needed."""
     layer = Layer("GRU", 301, 75)
     for steps in 0, 3:
         feeds = layer.random_inputs(steps, 3, lengths=True)
         assert_close(guarded(layer.model, "emulator", feeds, "cortex-a76", os="android"), layer(**feeds))
-    assert native.llvm("nm", "--dynamic", "--undefined-only", guarded.library) == ""
+    assert native.llvm("nm", "--dynamic", "--undefined-only", guarded.library).split() == ["w", "getauxval"]
     assert re.search("<memcpy>", native.disassembly(guarded.library))
 
 

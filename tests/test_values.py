@@ -9,6 +9,7 @@ import pytest
 import tvm_rnn
 from tvm_rnn.cli import main
 from tvm_rnn.compiler.options import Options
+from tvm_rnn.compiler.tracing import program_of
 from tvm_rnn.frontends.onnx.model import OnnxModel
 from tvm_rnn.target import targets
 from tvm_rnn.tuning.tasks import tasks_of
@@ -41,7 +42,8 @@ def test_fixed_inputs_leave_the_interface(path, compiled, device):
 
 
 def test_tuning_leaves_out_dropped_branches(path):
-    (task,) = tasks_of(tvm_rnn.read(path), Options(targets.resolve("host"), values={"sr": 16000}))
+    options = Options(targets.resolve("host"), values={"sr": 16000})
+    (task,) = (task for task in tasks_of(program_of(tvm_rnn.read(path), options), options, {}) if task.is_layer)
     assert task.name == "wide"
     task.prepare()
 

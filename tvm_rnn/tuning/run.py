@@ -127,7 +127,9 @@ class Run:
                 while worker.is_alive():
                     worker.join(0.25)
                     saved = sum(k.share * (1 - min(trial.ratio for trial in k.trials)) for k in self._kernels)
-                    bar.set_description_str(f"{self._trials} trials, speed-up {1 / (1 - saved):.2f}x", refresh=False)
+                    bar.set_description_str(
+                        f"{self._trials} trials, best speed-up {1 / (1 - saved):.2f}x", refresh=False
+                    )
                     bar.update(bar.total - max(self._deadline - time.monotonic(), 0) - bar.n)
         finally:
             with self._lock:  # lets a compilation finish, as its folder is about to go

@@ -15,7 +15,7 @@ from tvm_rnn.model.sizes import LONG, equals, product, typical
 from tvm_rnn.model.tensor import Node, Tensor
 from tvm_rnn.ops.base import Op, Shape, is_one
 from tvm_rnn.ops.elementwise import Map
-from tvm_rnn.ops.movement import Concat, Gather, Pad, Reshape, Slice, Transpose
+from tvm_rnn.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from tvm_rnn.ops.reductions import Reduce
 from tvm_rnn.ops.windows import Pool
 
@@ -58,6 +58,7 @@ def _sunk(node: Node) -> Tensor | None:
     order = _usual_order(laid_out, node.results[0].ndim) if len(node.results) == 1 else None
     if order is None or (moved := _in_order(node, order)) is None:
         return None
+    order = _beside_neighbours(order, operands[0].shape) if isinstance(op, Broadcast) else order
     (result,), back = node.results, _inverse(order)
     stored = [_transposed(shaping.reshape(x, [*[1] * (len(order) - x.ndim), *x.shape]), back) for x in laid_out]
     shape = [result.shape[axis] for axis in back]
@@ -73,10 +74,19 @@ def _usual_order(tensors: Sequence[Tensor], rank: int) -> Order | None:
     return best if best and 2 * shares[best] >= sum(sizes.values()) else None
 
 
+def _beside_neighbours(order: Order, shape: Shape) -> Order:
+    """An axis of size 1 may lie anywhere. Just after the axis before it, the two can merge once it is repeated."""
+    places = [(order[axis], axis) for axis in range(len(shape))]
+    for axis in range(1, len(shape)):
+        if is_one(shape[axis]):
+            places[axis] = places[axis - 1][0], axis
+    return tuple(map(sorted(places).index, places))
+
+
 def _in_order(node: Node, order: Order) -> Op | None:
     """The same work, on operands as they lie in memory."""
     match op := node.op:
-        case Map():
+        case Map() | Broadcast():
             return op
         case Slice() | Concat():
             return replace(op, axis=order[op.axis])

@@ -1,0 +1,41 @@
+"""Compiles kernels with LLVM. They come as text, because LLVM ends the process if it cannot write an object file."""
+
+import re
+from collections.abc import Iterator
+
+import tvm
+from tvm import tirx
+
+from tvm_rnn.schedules.intrinsics import wrappers
+from tvm_rnn.schedules.routine import Functions
+from tvm_rnn.target.description import Target
+
+
+def machine_code(functions: Functions, target: Target, prefix: str = "") -> Iterator[tvm.runtime.Module]:
+    """TVM lets one function's promise that its pointers never overlap hold for its whole module, so those go apart."""
+    llvm, generate = target.llvm, tvm.get_global_func("target.build.llvm")
+
+    def named(name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        function = function.with_attr("target", llvm)
+        return function.with_attr("global_symbol", prefix + name) if "global_symbol" in function.attrs else function
+
+    for promises in False, True:
+        chosen = {
+            name: named(name.name_hint, function)
+            for name, function in functions.by_name.items()
+            if promises == ("tirx.noalias" in function.attrs)
+        }
+        if wrapper := wrappers(chosen.values()):
+            name, function = next(iter(chosen.items()))  # a module imports each only once
+            chosen[name] = function.with_body(
+                tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(wrapper), function.body)
+            )
+        if chosen:
+            yield generate(tirx.transform.LowerIntrin()(tvm.IRModule(chosen)), llvm)
+
+
+def assembly(functions: Functions, target: Target, prefix: str) -> Iterator[str]:
+    """Every symbol has the prefix, even TVM's conversions of half precision, which use the target's extensions too."""
+    for module in machine_code(functions, target, prefix):
+        text = re.sub("__(?=truncsfhf2|extendhfsf2)", prefix, module.inspect_source("asm"))
+        yield target.assembler_prelude + text
