@@ -14,15 +14,15 @@ from tvm_rnn.runtime import library
 
 LAYERS = {"first": Layer("GRU", 70, 72), "second": Layer("LSTM", 70, 72)}
 X = np.random.default_rng(0).uniform(-1, 1, (3, 1, 70)).astype(np.float32)
+IMPORTS = "bzero", "memcpy", "memmove", "memset", "sysctlbyname"
 APP = """
 #include <stdio.h>
 #include <stdlib.h>
 #include "first.h"
 #include "second.h"
 #define RUN(name) { \\
-  name##_dims dims = {3, 1}; \\
-  size_t size = name##_workspace_size(&dims); \\
-  if (name##_run(&dims, &(name##_inputs){.x = x}, &(name##_outputs){.y = y}, NULL, malloc(size), size)) return 1; \\
+  size_t size = name##_workspace_size(NULL); \\
+  if (name##_run(NULL, &(name##_inputs){.x = x}, &(name##_outputs){.y = y}, NULL, malloc(size), size)) return 1; \\
   fwrite(y, sizeof y, 1, stdout); }
 int main(void) {
   float x[3 * 70], y[3 * 72];
@@ -33,6 +33,7 @@ int main(void) {
 
 def two_archives(folder, target, **options):
     (folder / "app.c").write_text(APP)
+    options["shapes"] = {"x": X.shape}
     return [tvm_rnn.build(layer.model, folder / f"{name}.a", target, **options) for name, layer in LAYERS.items()]
 
 
@@ -60,26 +61,23 @@ def test_two_models_link_into_one_program(device, target, options, tmp_path):
 
 @pytest.mark.parametrize(("os", "precision"), [("macos", "fp16"), ("ios", "int8")])
 def test_an_archive_for_apple_links(os, precision, tmp_path):
-    """zig has no C library for iOS, so there the few imports are left for the loader."""
+    """zig has no C library for iOS, so there the program stands in for the few imports."""
     archives = two_archives(tmp_path, None, os=os, precision=precision)
     if os == "macos":
         native.compile_for("aarch64-macos", tmp_path, "app.c", *archives, "-o", "app")
     else:
+        stand_ins = "".join(f"void {name}(void) {{}}\n" for name in IMPORTS)
         calls = " + ".join(f"{name}_run(0, 0, 0, 0, 0, 0)" for name in LAYERS)
-        (tmp_path / "app.c").write_text(
-            f'#include "first.h"\n#include "second.h"\nint main(void) {{ return {calls}; }}'
-        )
-        options = "-nostdlib", "-ffreestanding", "-Wl,-undefined,dynamic_lookup", "-fno-sanitize=all"
-        native.compile_for("aarch64-ios", tmp_path, *options, "app.c", *archives, "-o", "app")
+        includes = "".join(f'#include "{name}.h"\n' for name in LAYERS)
+        (tmp_path / "app.c").write_text(f"{includes}{stand_ins}int main(void) {{ return {calls}; }}")
+        native.compile_for("aarch64-ios", tmp_path, "-nostdlib", "-ffreestanding", "app.c", *archives, "-o", "app")
     assert re.search("MH_MAGIC_64 +ARM64 .*EXECUTE", native.llvm("objdump", "--macho", "-p", tmp_path / "app"))
 
     headers = native.llvm("objdump", "--macho", "--private-headers", archives[0])
     assert set(re.findall(r"platform (\w+)", headers)) == {os}
     assert len(re.findall("platform", headers)) == len(re.findall("MH_MAGIC_64", headers)) > 1
-    imports = set(native.llvm("nm", "--undefined-only", "-j", archives[0]).split())
-    assert {name for name in imports if not re.match(r"_tvm_rnn_first_|.*\.o\)?:", name)} <= {
-        *("_memcpy", "_memset", "_memmove", "_bzero", "_sysctlbyname")
-    }
+    imports = re.findall(r"^_(?!tvm_rnn_first_)(\w+)$", native.llvm("nm", "-u", archives[0]), re.MULTILINE)
+    assert {"sysctlbyname"} < set(imports) <= set(IMPORTS)
     code = native.llvm("objdump", "-d", "--mattr=+dotprod,+fullfp16", archives[0])
     assert re.search("sdot" if precision == "int8" else r"fmla(\.8h|\s+v\d+\.8h)", code)
     assert not re.search(r"\b[xw]18\b", code)  # Apple reserves it

@@ -24,7 +24,6 @@ REFUSALS = {
     r"of integer values": r"test_pow_types_int",
     r"that both crops and extends an axis": r"test_negative_pad",
     r"with the reduction mean": r"test_scatter",
-    r"whose output's length depends on values": r"test_loop",
     r"in training mode": r"test_training_dropout|test_batchnorm_\w+_training_mode",
     r"with an output of indices": r"test_maxpool_with_argmax",
     r"with (cubic|antialias|tf_crop_and_resize|half_pixel_symmetric)|keeps its aspect ratio": r"test_resize",
@@ -64,7 +63,7 @@ def outcome(case, path):
             with tvm_rnn.load(tvm_rnn.build(source, path / "node.so")) as net:
                 return source, inputs, net.run(inputs)
         except tvm_rnn.Error as error:
-            if not inputs or not re.search("inputs' values|not constant", str(error)):
+            if not inputs or not re.search("inputs' values|not constant|length depends on values", str(error)):
                 raise
         name, array = inputs.popitem()
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
