@@ -4,8 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORDS ?= activationist
 
-EMULATOR := qemu-user libstdc++6-arm64-cross
-TESTING := $(EMULATOR) libc6-armhf-cross cmake gcc g++ openssh-client openssh-server adb busybox dropbear-bin libnss-wrapper mksh toybox
+EMULATOR := qemu-user libstdc++6-arm64-cross libc6-armhf-cross
+TESTING := $(EMULATOR) cmake gcc g++ openssh-client openssh-server adb busybox dropbear-bin libnss-wrapper mksh toybox
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

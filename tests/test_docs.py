@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,11 @@ def test_commands(page):
             assert main(words) == 0, line
 
 
-def test_the_cmake_sample():
-    tvm_rnn.build(tvm_rnn.read("denoiser.onnx"), "libdenoiser.so")
+def test_the_android_samples():
+    """On the loop's x86-64 library, which needs nothing of Android."""
+    (loop,) = (sample for sample in samples(ROOT / "docs/apps.md", "sh") if "jniLibs" in sample)
+    subprocess.run(["sh", "-ec", f'tvm_rnn() {{ "{sys.executable}" -m tvm_rnn "$@"; }}\n{loop.replace("tvm-rnn", "tvm_rnn")}'], check=True)
+    assert len(list(Path("src/main/jniLibs").glob("*/libdenoiser.so"))) == 3
     Path("app.c").write_text(
         '#include "libdenoiser.h"\nint main(void) { return !libdenoiser_workspace_size(&(libdenoiser_dims){4}); }'
     )
@@ -55,7 +59,7 @@ def test_the_cmake_sample():
     Path("CMakeLists.txt").write_text(
         f"cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n{sample}"
     )
-    for command in ["cmake", "-B", "build"], ["cmake", "--build", "build"], ["build/app"]:
+    for command in ["cmake", "-B", "build", "-DANDROID_ABI=x86_64"], ["cmake", "--build", "build"], ["build/app"]:
         subprocess.run(command, check=True, capture_output=True)
 
 
