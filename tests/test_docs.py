@@ -10,7 +10,6 @@ import numpy as np
 import onnx_models
 import pytest
 
-import tvm_rnn
 from tvm_rnn.cli import main
 from tvm_rnn.cli.parser import make_parser
 
@@ -50,7 +49,10 @@ def test_commands(page):
 def test_the_android_samples():
     """On the loop's x86-64 library, which needs nothing of Android."""
     (loop,) = (sample for sample in samples(ROOT / "docs/apps.md", "sh") if "jniLibs" in sample)
-    subprocess.run(["sh", "-ec", f'tvm_rnn() {{ "{sys.executable}" -m tvm_rnn "$@"; }}\n{loop.replace("tvm-rnn", "tvm_rnn")}'], check=True)
+    subprocess.run(
+        ["sh", "-ec", f'tvm_rnn() {{ "{sys.executable}" -m tvm_rnn "$@"; }}\n{loop.replace("tvm-rnn", "tvm_rnn")}'],
+        check=True,
+    )
     assert len(list(Path("src/main/jniLibs").glob("*/libdenoiser.so"))) == 3
     Path("app.c").write_text(
         '#include "libdenoiser.h"\nint main(void) { return !libdenoiser_workspace_size(&(libdenoiser_dims){4}); }'
