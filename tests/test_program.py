@@ -116,10 +116,10 @@ TAILS = [
     (arithmetic.log1p, TINY, np.log1p),
     (arithmetic.log, 1 + TINY[2:].repeat(2)[:8], np.log),
     (arithmetic.tanh, TINY, np.tanh),
-    (arithmetic.unary("erf"), TINY, np.vectorize(math.erf)),
-    (arithmetic.unary("sin"), TINY, np.sin),
-    (arithmetic.unary("cos"), np.pi / 2 + TINY, np.cos),
-    (arithmetic.unary("atan"), TINY, np.arctan),
+    (arithmetic.mapped("erf"), TINY, np.vectorize(math.erf)),
+    (arithmetic.mapped("sin"), TINY, np.sin),
+    (arithmetic.mapped("cos"), np.pi / 2 + TINY, np.cos),
+    (arithmetic.mapped("atan"), TINY, np.arctan),
 ]
 
 

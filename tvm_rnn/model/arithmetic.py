@@ -9,12 +9,12 @@ from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.elementwise import is_real
 
 
-def unary(function: str) -> Callable[[Tensor], Tensor]:
-    return lambda x: x.graph.map(function, x)
+def mapped(function: str) -> Callable[..., Tensor]:
+    return lambda x, *others: x.graph.map(function, x, *others)
 
 
-absolute, sqrt, floor, exp, expm1, log, log1p = map(unary, ("abs", "sqrt", "floor", "exp", "expm1", "log", "log1p"))
-tanh, sigmoid, erfc = map(unary, ("tanh", "sigmoid", "erfc"))
+absolute, sqrt, floor, exp, expm1, log, log1p = map(mapped, ("abs", "sqrt", "floor", "exp", "expm1", "log", "log1p"))
+tanh, sigmoid, erfc = map(mapped, ("tanh", "sigmoid", "erfc"))
 
 
 def where(condition: Tensor, yes: Any, no: Any) -> Tensor:
@@ -101,6 +101,15 @@ def softsign(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor) -> Tensor:
     return relu(x) + log1p(exp(-absolute(x)))
+
+
+def scaled_softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    """It is x itself beyond the threshold."""
+    return where(x * beta > threshold, x, softplus(x) if beta == 1 else softplus(x * beta) * (1 / beta))
+
+
+def shrink(x: Tensor, bias: float, bound: float) -> Tensor:
+    return where(x < -bound, x + bias, where(x > bound, x - bias, 0))
 
 
 def mish(x: Tensor) -> Tensor:

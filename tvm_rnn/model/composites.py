@@ -66,6 +66,24 @@ def pieces(x: Tensor, axis: int, length: Dim, count: int) -> list[Tensor]:
     return shaping.split(x, axis, [*[length] * (count - 1), last])
 
 
+def depth_to_space(x: Tensor, block: int, channels_inner: bool) -> Tensor:
+    """Of [..., depth, height, width]. The depth is a block's rows and columns, with channels within or around them."""
+    *outer, depth, height, width = x.shape
+    channels = depth // block**2
+    parts = [block, block, channels] if channels_inner else [channels, block, block]
+    y = shaping.reshape(x, [*outer, *parts, height, width])
+    order = (-3, -2, -5, -1, -4) if channels_inner else (-5, -2, -4, -1, -3)
+    y = shaping.transpose(y, [*range(len(outer)), *order])
+    return shaping.reshape(y, [*outer, channels, height * block, width * block])
+
+
+def space_to_depth(x: Tensor, block: int, channels_inner: bool) -> Tensor:
+    *outer, height, width = x.shape
+    y = shaping.reshape(x, [*outer, height // block, block, width // block, block])
+    order = (-3, -1, -5, -4, -2) if channels_inner else (-5, -3, -1, -4, -2)
+    return shaping.flatten(shaping.transpose(y, [*range(x.ndim - 3), *order]), -5, -2)
+
+
 def reversed_within(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
     """Turns round the first `lengths` steps of each sequence."""
     time, batch = shaping.axes_in(x.ndim, (time, batch))

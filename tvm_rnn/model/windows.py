@@ -82,13 +82,17 @@ def convolve(
     return y if bias is None else y + shaping.conform(bias, [outputs], "a bias")
 
 
+def outputs_first(weight: Tensor, groups: int) -> Tensor:
+    """From [inputs, outputs of a group, *taps] to [outputs, inputs of a group, *taps]."""
+    by_group = shaping.reshape(weight, [groups, -1, *weight.shape[1:]])
+    return shaping.flatten(shaping.move_axis(by_group, 1, 2), 0, 2)
+
+
 def convolve_channels_first(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1, transposed: bool = False
 ) -> Tensor:
     """Weights are [outputs, inputs of a group, *taps], or [inputs, outputs of a group, *taps] when transposed."""
-    if transposed:
-        by_group = shaping.reshape(weight, [groups, -1, *weight.shape[1:]])
-        weight = shaping.flatten(shaping.move_axis(by_group, 1, 2), 0, 2)
+    weight = outputs_first(weight, groups) if transposed else weight
     weight = shaping.transpose(weight, [*range(2, weight.ndim), 1, 0])
     return shaping.move_axis(convolve(shaping.move_axis(x, 1, -1), weight, bias, windows, groups, transposed), -1, 1)
 

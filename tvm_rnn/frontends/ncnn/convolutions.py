@@ -65,8 +65,7 @@ def convolve(layer: Layer, x: Tensor, *given: Tensor) -> Tensor:
     weight = blobs.viewed(given[0], blobs.AXES[rank + 2]) if given else x.graph.constant(layer.arrays["weight"])
     bias = shaping.flatten(given[1]) if given[1:] else blobs.stored(layer, "bias", x)
     if is_transposed and given:  # these come in PyTorch's order
-        by_group = shaping.reshape(weight, [groups(layer), -1, *weight.shape[1:]])
-        weight = shaping.flatten(shaping.move_axis(by_group, 1, 2), 0, 2)
+        weight = windows.outputs_first(weight, groups(layer))
     strides, dilations = (blobs.per_axis(layer, keys[-rank:], 1, low=1) for keys in (_STRIDES, _DILATIONS))
     kernel = x.graph.constant(weight.shape[2:]).numbers("its kernel")
     x = blobs.viewed(x, blobs.AXES[rank + 1])

@@ -8,6 +8,7 @@ from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn import blobs
 from tvm_rnn.frontends.ncnn.param import Layer
 from tvm_rnn.model import arithmetic, shaping
+from tvm_rnn.model.arithmetic import mapped
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import is_one
 
@@ -33,17 +34,9 @@ def _log_of_base(layer: Layer) -> float:
     return 1.0 if base == -1 else math.log(base)
 
 
-def _shrink(layer: Layer, x: Tensor) -> Tensor:
-    bias, bound = layer.real(0), layer.real(1, 0.5)
-    return arithmetic.where(x < -bound, x + bias, arithmetic.where(x > bound, x - bias, 0))
-
-
 UNARY: dict[int, Callable[[Tensor], Tensor]] = {
-    **{
-        code: arithmetic.unary(name)
-        for code, name in {0: "abs", 1: "negative", 2: "floor", 5: "sqrt", 7: "exp"}.items()
-    },
-    **{code: arithmetic.unary(name) for code, name in {8: "log", 9: "sin", 10: "cos", 14: "atan", 16: "tanh"}.items()},
+    **{code: mapped(name) for code, name in {0: "abs", 1: "negative", 2: "floor", 5: "sqrt", 7: "exp"}.items()},
+    **{code: mapped(name) for code, name in {8: "log", 9: "sin", 10: "cos", 14: "atan", 16: "tanh"}.items()},
     3: arithmetic.ceil,
     4: lambda x: x * x,
     6: arithmetic.rsqrt,
@@ -52,7 +45,7 @@ UNARY: dict[int, Callable[[Tensor], Tensor]] = {
     13: lambda x: x.graph.map("atan2", _other_side(x), x),
     15: lambda x: 1 / x,
     17: lambda x: arithmetic.log(x) * math.log10(math.e),
-    18: arithmetic.unary("round"),
+    18: mapped("round"),
     19: arithmetic.trunc,
     20: arithmetic.sign,
     21: arithmetic.expm1,
@@ -81,7 +74,7 @@ FORMULAS: dict[str, Callable[[Layer, Tensor], Tensor]] = {
     "Power": lambda layer, x: arithmetic.power(_inner(layer, x), layer.real(0, 1)),
     "ReLU": lambda layer, x: arithmetic.leaky_relu(x, layer.real(0)) if layer.real(0) else arithmetic.relu(x),
     "SELU": lambda layer, x: arithmetic.elu(x, layer.real(0, 1.67326324), layer.real(1, 1.050700987)),
-    "Shrink": _shrink,
+    "Shrink": lambda layer, x: arithmetic.shrink(x, layer.real(0), layer.real(1, 0.5)),
     "Sigmoid": lambda layer, x: arithmetic.sigmoid(x),
     "Softplus": lambda layer, x: arithmetic.softplus(x),
     "Swish": lambda layer, x: arithmetic.swish(x),
@@ -101,14 +94,10 @@ _FUSED: list[tuple[int, Callable[..., Tensor]]] = [
 ]
 
 
-def _mapped(function: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: a.graph.map(function, a, b)
-
-
 BINARY: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
-    **dict(enumerate(map(_mapped, ("add", "subtract", "multiply", "divide", "maximum", "minimum")))),
+    **dict(enumerate(map(mapped, ("add", "subtract", "multiply", "divide", "maximum", "minimum")))),
     6: arithmetic.power,
-    10: _mapped("atan2"),
+    10: mapped("atan2"),
     12: lambda a, b: a - arithmetic.trunc(a / b) * b,
     14: lambda a, b: arithmetic.clip(a, b) + arithmetic.softplus(-arithmetic.absolute(a - b)),
     15: lambda a, b: arithmetic.floor(a / b),

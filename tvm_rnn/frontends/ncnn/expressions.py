@@ -12,6 +12,7 @@ import numpy as np
 from tvm_rnn import limits
 from tvm_rnn.frontends.ncnn import blobs
 from tvm_rnn.frontends.ncnn.param import Layer
+from tvm_rnn.model import ratios
 from tvm_rnn.model.graph import Graph
 from tvm_rnn.model.refusals import FreeSizeError
 from tvm_rnn.model.sizes import simplified
@@ -19,7 +20,6 @@ from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim
 
 _LONGEST = 255  # as in ncnn
-_FINEST_EXACT_FACTOR = 256
 _ROUNDINGS: dict[str, Callable[[Any], int]] = {
     "trunc": math.trunc,
     "floor": math.floor,
@@ -87,7 +87,7 @@ def _applied(graph: Graph, name: str, *values: Any) -> Any:
             return simplified(function(*values))
     size, factor = (b, a) if isinstance(a, float) else (a, b)
     is_scaling = name == "*" and isinstance(factor, float) and not isinstance(size, _Ratio)
-    if is_scaling and (ratio := Fraction(factor)).denominator <= _FINEST_EXACT_FACTOR:
+    if is_scaling and (ratio := Fraction(factor)).denominator <= ratios.FINEST:
         return _Ratio(size * ratio.numerator, ratio.denominator)
     raise FreeSizeError(f"{name!r} in its size expression needs fixed sizes")
 

@@ -7,7 +7,7 @@ from tvm_rnn.errors import mismatch
 from tvm_rnn.frontends.ncnn import blobs, expressions
 from tvm_rnn.frontends.ncnn.blobs import ABSENT, AXES, axis_of
 from tvm_rnn.frontends.ncnn.param import Layer
-from tvm_rnn.model import arithmetic, shaping
+from tvm_rnn.model import arithmetic, composites, shaping
 from tvm_rnn.model.sizes import choose, equals, is_equal, text
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.base import Dim
@@ -160,17 +160,11 @@ def shuffle_channel(layer: Layer, x: Tensor) -> Tensor:
 
 
 def pixel_shuffle(layer: Layer, x: Tensor) -> Tensor:
-    (_, height, width), factor = blobs.viewed(x, "chw").shape, layer.integer(0, 1, low=1)
-    if layer.integer(1):
-        y = shaping.transpose(shaping.reshape(x, [factor, factor, -1, height, width]), [2, 3, 0, 4, 1])
-    else:
-        y = shaping.transpose(shaping.reshape(x, [-1, factor, factor, height, width]), [0, 3, 1, 4, 2])
-    return shaping.reshape(y, [y.shape[0], height * factor, width * factor])
+    return composites.depth_to_space(blobs.viewed(x, "chw"), layer.integer(0, 1, low=1), bool(layer.integer(1)))
 
 
 def reorg(layer: Layer, x: Tensor) -> Tensor:
     x, factor = blobs.viewed(x, "chw"), layer.integer(0, 1, low=1)
-    channels, height, width = x.shape[0], x.shape[1] // factor, x.shape[2] // factor
-    y = shaping.window(shaping.window(x, 1, 0, height * factor), 2, 0, width * factor)
-    y = shaping.reshape(y, [channels, height, factor, width, factor])
-    return shaping.flatten(shaping.transpose(y, [2, 4, 0, 1, 3] if layer.integer(1) else [0, 2, 4, 1, 3]), 0, 3)
+    for axis in 1, 2:
+        x = shaping.window(x, axis, 0, x.shape[axis] // factor * factor)
+    return composites.space_to_depth(x, factor, bool(layer.integer(1)))

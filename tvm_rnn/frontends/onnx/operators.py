@@ -83,8 +83,8 @@ def _is_inf(node: OnnxNode) -> Tensor:
 
 
 def _shrink(node: OnnxNode) -> Tensor:
-    x, bias, bound = node.graph.cast(node[0], "float64"), node.get("bias", 0.0), node.get("lambd", 0.5)
-    return node.graph.cast(where(x < -bound, x + bias, where(x > bound, x - bias, 0)), node[0].dtype)
+    y = arithmetic.shrink(node.graph.cast(node[0], "float64"), node.get("bias", 0.0), node.get("lambd", 0.5))
+    return node.graph.cast(y, node[0].dtype)
 
 
 def _reverse_sequence(node: OnnxNode) -> Tensor:
@@ -198,25 +198,8 @@ def _one_hot(node: OnnxNode) -> Tensor:
     return where(is_on, shaping.select(node[2], 0, 1), shaping.select(node[2], 0, 0))
 
 
-def _depth_to_space(node: OnnxNode) -> Tensor:
-    (batch, channels, height, width), block = node[0].shape, node.get("blocksize")
-    channels //= block * block
-    if node.get("mode", "DCR") == "DCR":
-        y = shaping.transpose(
-            shaping.reshape(node[0], [batch, block, block, channels, height, width]), [0, 3, 4, 1, 5, 2]
-        )
-    else:
-        y = shaping.transpose(
-            shaping.reshape(node[0], [batch, channels, block, block, height, width]), [0, 1, 4, 2, 5, 3]
-        )
-    return shaping.reshape(y, [batch, channels, height * block, width * block])
-
-
-def _space_to_depth(node: OnnxNode) -> Tensor:
-    (batch, channels, height, width), block = node[0].shape, node.get("blocksize")
-    y = shaping.reshape(node[0], [batch, channels, height // block, block, width // block, block])
-    order = [0, 3, 5, 1, 2, 4] if node.get("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
-    return shaping.flatten(shaping.transpose(y, order), 1, 4)
+def _rearranged(move: Callable[[Tensor, int, bool], Tensor], node: OnnxNode) -> Tensor:
+    return move(node[0], node.get("blocksize"), node.get("mode", "DCR") == "DCR")
 
 
 def _scatter(node: OnnxNode, ids: list[Tensor]) -> Tensor:
@@ -246,7 +229,7 @@ CONVERTERS: dict[str, Converter] = {
     "CumSum": lambda node: reducing.running_sum(
         node[0], node.numbers(1, "axis")[0], exclusive=bool(node.get("exclusive")), reverse=bool(node.get("reverse"))
     ),
-    "DepthToSpace": _depth_to_space,
+    "DepthToSpace": partial(_rearranged, composites.depth_to_space),
     "Div": lambda node: arithmetic.divide(node[0], node[1]),
     "Dropout": _dropout,
     "Einsum": lambda node: products.einsum(node.get("equation"), node.tensors),
@@ -303,7 +286,7 @@ CONVERTERS: dict[str, Converter] = {
     "Softmax": partial(_softmax, reducing.softmax),
     "Softplus": lambda node: arithmetic.softplus(node[0]),
     "Softsign": lambda node: arithmetic.softsign(node[0]),
-    "SpaceToDepth": _space_to_depth,
+    "SpaceToDepth": partial(_rearranged, composites.space_to_depth),
     "Split": _split,
     "Squeeze": _squeeze,
     "Sum": partial(_variadic, "add"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm_rnn.frontends.paddle.node import Node, Results
 from tvm_rnn.model import arithmetic, composites, indexing, products, reducing, shaping
+from tvm_rnn.model.arithmetic import mapped, scaled_softplus
 from tvm_rnn.model.refusals import UnsupportedError
 from tvm_rnn.model.tensor import Tensor
 from tvm_rnn.ops.elementwise import is_real
@@ -18,19 +19,15 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return arithmetic.divide(x, y, "floor_divide")
 
 
-def _mapped(function: str) -> Callable[..., Tensor]:
-    return lambda *operands: operands[0].graph.map(function, *operands)
-
-
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "elementwise_add": _mapped("add"),
-    "elementwise_sub": _mapped("subtract"),
-    "elementwise_mul": _mapped("multiply"),
+    "elementwise_add": mapped("add"),
+    "elementwise_sub": mapped("subtract"),
+    "elementwise_mul": mapped("multiply"),
     "elementwise_div": arithmetic.divide,
     "elementwise_floordiv": _floor_divide,
     "elementwise_mod": partial(arithmetic.divide, function="modulo"),
-    "elementwise_max": _mapped("maximum"),
-    "elementwise_min": _mapped("minimum"),
+    "elementwise_max": mapped("maximum"),
+    "elementwise_min": mapped("minimum"),
     "elementwise_pow": arithmetic.power,
     "equal": arithmetic.equal,
     "not_equal": lambda x, y: ~arithmetic.equal(x, y),
@@ -46,7 +43,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 # Each one's function, and the attributes that it takes, with their defaults.
 _UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     **{
-        name: (_mapped(name), {})
+        name: (mapped(name), {})
         for name in ("abs", "cos", "erf", "exp", "floor", "log", "sigmoid", "sin", "sqrt", "tanh")
     },
     **{name: (getattr(arithmetic, name), {}) for name in ("ceil", "relu", "rsqrt", "softsign")},
@@ -61,11 +58,11 @@ _UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     ),
     "leaky_relu": (arithmetic.leaky_relu, {"alpha": 0.02}),
     "logical_not": (lambda x: ~_flags(x), {}),
-    "mish": (lambda x, t: x * arithmetic.tanh(_softplus(x, 1, t if t > 0 else math.inf)), {"threshold": 20.0}),
+    "mish": (lambda x, t: x * arithmetic.tanh(scaled_softplus(x, 1, t if t > 0 else math.inf)), {"threshold": 20.0}),
     "reciprocal": (lambda x: arithmetic.divide(x.graph.constant(1, x.dtype), x), {}),
     "relu6": (lambda x, threshold: arithmetic.clip(x, 0, threshold), {"threshold": 6.0}),
     "silu": (arithmetic.swish, {}),
-    "softplus": (lambda *values: _softplus(*values), {"beta": 1.0, "threshold": 20.0}),
+    "softplus": (scaled_softplus, {"beta": 1.0, "threshold": 20.0}),
     "square": (lambda x: x * x, {}),
     "swish": (lambda x, beta: x * arithmetic.sigmoid(x if beta == 1 else x * beta), {"beta": 1.0}),
 }
@@ -74,10 +71,6 @@ _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minim
 
 def _flags(x: Tensor) -> Tensor:
     return x.graph.cast(x, "bool")
-
-
-def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    return arithmetic.where(x * beta > threshold, x, arithmetic.softplus(x * beta) / beta)
 
 
 def _unary(node: Node) -> Results:
@@ -236,6 +229,6 @@ OPERATORS: dict[str, Callable[[Node], Results]] = {
     "pow": lambda node: arithmetic.power(node["X"], _scalar(node, "FactorTensor", "factor", 1.0)),
     "prelu": _prelu,
     "scale": _scale,
-    "sum": lambda node: reduce(_mapped("add"), node.every("X")),
+    "sum": lambda node: reduce(mapped("add"), node.every("X")),
     "where": lambda node: arithmetic.where(node["Condition"], node["X"], node["Y"]),
 }

@@ -17,25 +17,8 @@ from tvm_rnn.ops.windows import Window
 Converter = Callable[..., Any]  # from a node and its inputs to a tensor, or a list of them
 
 _FUNCTIONS = {
-    **{
-        name: name.lower()
-        for name in [
-            "ABS",
-            "ADD",
-            "COS",
-            "EQUAL",
-            "EXP",
-            "FLOOR",
-            "LESS",
-            "LESS_EQUAL",
-            "LOG",
-            "MAXIMUM",
-            "MINIMUM",
-            "SIN",
-            "SQRT",
-            "TANH",
-        ]
-    },
+    **{name: name.lower() for name in ("ABS", "ADD", "ATAN2", "COS", "EQUAL", "EXP", "FLOOR", "LESS", "LESS_EQUAL")},
+    **{name: name.lower() for name in ("LOG", "MAXIMUM", "MINIMUM", "ROUND", "SIN", "SQRT", "TANH")},
     **{f"LOGICAL_{name}": name.lower() for name in ("AND", "NOT", "OR")},
     "LOGISTIC": "sigmoid",
     "MUL": "multiply",
@@ -52,8 +35,8 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     4: arithmetic.tanh,
 }
 _PLAIN: dict[str, Callable[..., Tensor | list[Tensor]]] = {
+    **{kind: arithmetic.mapped(name) for kind, name in _FUNCTIONS.items()},
     "ADD_N": lambda *terms: reduce(Tensor.__add__, terms),
-    "ATAN2": lambda y, x: y.graph.map("atan2", y, x),
     "BROADCAST_ARGS": lambda a, b: a.graph.constant(
         shaping.broadcast(shaping.full(a.graph, a.sizes(), 0), b.sizes()).shape, "int64"
     ),
@@ -88,7 +71,6 @@ _PLAIN: dict[str, Callable[..., Tensor | list[Tensor]]] = {
     "RELU_N1_TO_1": ACTIVATIONS[2],
     "REVERSE_V2": lambda x, axes: shaping.flip(x, axes.numbers("its axes")),
     "RSQRT": arithmetic.rsqrt,
-    "ROUND": arithmetic.unary("round"),
     "SELECT": lambda flags, a, b: arithmetic.where(shaping.along(flags, 0, a.ndim) if flags.ndim == 1 else flags, a, b),
     "SHAPE": lambda x: x.graph.constant(x.shape, "int64"),
     "SIGN": arithmetic.sign,
@@ -103,10 +85,6 @@ _PLAIN: dict[str, Callable[..., Tensor | list[Tensor]]] = {
 
 def _plain(function: Callable[..., Any], node: TFLiteNode, *inputs: Tensor) -> Any:
     return function(*inputs)
-
-
-def _function(name: str, node: TFLiteNode, *inputs: Tensor) -> Tensor:
-    return inputs[0].graph.map(name, *inputs)
 
 
 def _reduction(function: str, node: TFLiteNode, x: Tensor, axes: Tensor) -> Tensor:
@@ -242,7 +220,6 @@ def _pool(pool: Callable[..., Tensor], node: TFLiteNode, x: Tensor) -> Tensor:
 
 
 _CONVERTERS: dict[str, Converter] = {
-    **{kind: partial(_function, name) for kind, name in _FUNCTIONS.items()},
     **{kind: partial(_plain, function) for kind, function in _PLAIN.items()},
     "ARG_MAX": lambda node, x, axis: indexing.arg_extreme(x, axis.numbers("its axis")[0], True),
     "ARG_MIN": lambda node, x, axis: indexing.arg_extreme(x, axis.numbers("its axis")[0], False),

@@ -83,10 +83,6 @@ def _remainder(rounding: str, a: Tensor, b: Any) -> Tensor:
     return a - _divide(a, b, rounding) * b
 
 
-def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    return arithmetic.where(x * beta > threshold, x, _scaled(arithmetic.softplus(_scaled(x, beta)), 1 / beta))
-
-
 def _layer_norm(centred: bool, x: Tensor, shape: list[Dim], weight: Any, bias: Any, epsilon: float, *_: Any) -> Tensor:
     shaping.conform(x, [*x.shape[: -len(shape)], *shape])
     return reducing.affine(reducing.normalized(x, range(-len(shape), 0), epsilon, centred), weight, bias)
@@ -216,7 +212,7 @@ UNIFORM: Table = {
     "clamp": arithmetic.clip,
     "hardtanh": arithmetic.clip,
     "silu": arithmetic.swish,
-    "softplus": _softplus,
+    "softplus": arithmetic.scaled_softplus,
     "add": lambda a, b, alpha=1: _map("add", "or")(a, _scaled(b, alpha)),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "log2": lambda x: arithmetic.log(x) / math.log(2),

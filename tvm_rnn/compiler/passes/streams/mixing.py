@@ -63,7 +63,7 @@ def _sliced(walk: Walk, node: Node, op: Slice, x: Timed) -> Timed | Tensor:
     length, count = node.operands[0].shape[x.axis], node.results[0].shape[x.axis]
     if is_one(count) and (equals(op.start, length - 1) or walk.rate(op.start) == x.rate):
         x = walk.clock.delayed(x, walk.shortfall(op.start + 1, x.rate))
-        return shaping.slice_along(shaping.window(x.chunk, x.axis, x.chunk.shape[x.axis] - 1, 1), x.axis)
+        return shaping.window(x.chunk, x.axis, x.chunk.shape[x.axis] - 1, 1)
     if op.step < 0:
         raise WholeSequenceError(_BACKWARDS)
     if 2 * count * op.step < length if walk.is_fixed else not walk.rate(count):

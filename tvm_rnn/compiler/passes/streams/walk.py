@@ -163,7 +163,7 @@ class Walk:
             and (axis < x.ndim - source.ndim or is_one(source.shape[axis - x.ndim]))
         ):
             return self.graph.apply(op, [self.static(source)], shape)
-        own, others = (label for label in axes.labels(node))
+        own, others = axes.labels(node)
         if isinstance(op, Reshape):
             own, others = (
                 [product(t.shape[:n]) if not is_one(t.shape[n]) else None for n in range(t.ndim)] for t in (source, x)
