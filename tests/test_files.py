@@ -38,7 +38,7 @@ def scaling(factor):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_library_of_each_format_still_runs(version):
-    """Built once for `aarch64` from KEPT_LAYER, and never to be built again."""
+    """Built once from KEPT_LAYER for `aarch64`, from format 2 with `cortex-a76` too, and never to be built again."""
     path, inputs = KEPT / f"gru.format{version}", KEPT_LAYER.random_inputs(5, 2)
     stored = json.loads((KEPT / f"manifest.format{version}.json").read_text())
     assert library.read(path).manifest.items() >= stored.items()
