@@ -1,3 +1,4 @@
+import gc
 import io
 import itertools
 import os
@@ -20,6 +21,10 @@ from tvm_rnn.target import targets
 
 TARGETS = {"local": "host", "emulator": "cortex-a55", "emulator:cortex-a53": "aarch64"}
 TARGETS |= {f"emulator:{core}": core for core in ("cortex-a7", "cortex-a8")}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that PyTorch and ONNX have imported
 
 
 class Choosing:

@@ -261,7 +261,7 @@ def test_tune_shows_its_progress_and_result(command):
         ("build m.onnx -o m.so --shapes y=1", "found 'y'"),
         ("build m.onnx -o m.so --outputs z", "found 'z'"),
         ("build m.onnx -o m.so --threads 0", "threads"),
-        ("build m.onnx -o m.so --os android", "Android"),
+        ("build m.onnx -o m.so --os ios", "expected an archive"),
         ("build m.onnx -o m.so --device phone", "phone"),
         ("build m.onnx -o m.so --log in.npz", "expected a folder"),
         ("build m.onnx -o m.onnx/m.so", "cannot write"),

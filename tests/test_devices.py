@@ -23,9 +23,8 @@ from boards import (
     wait_until,
 )
 
-from tvm_rnn import Error, devices
-from tvm_rnn.cache import cache_folder
-from tvm_rnn.devices import cache, sockets
+from tvm_rnn import Error, cache, devices
+from tvm_rnn.devices import sockets
 from tvm_rnn.devices.address import parse_device
 from tvm_rnn.devices.clusters import Cluster
 from tvm_rnn.devices.connections import own_server
@@ -314,5 +313,5 @@ def test_the_cache_is_filled_once_and_never_seen_half_full(monkeypatch, tmp_path
         cache.cached("thing", "recipe", fill)
     with ThreadPoolExecutor(4) as threads:
         (folder,) = set(threads.map(lambda _: cache.cached("thing", "recipe", fill), range(4)))
-    assert folder.parent == cache_folder() == tmp_path / "tvm-rnn"
+    assert folder.parent == cache.cache_folder() == tmp_path / "tvm-rnn"
     assert [file.name for file in folder.iterdir()] == ["file2"]

@@ -272,9 +272,9 @@ def test_every_way_to_name_a_target(target, core, dotprod, tmp_path):
         "cuda",
         "",
         5,
-        "llvm -mtriple=armv7l-linux-gnueabihf",
+        "llvm -mtriple=riscv64-linux-gnu",
         "llvm -mcpu=cortex-z9",
-        "llvm -mtriple=arm64-apple-darwin",
+        "llvm -mtriple=aarch64-windows-msvc",
         A55 | {"kind": "c"},
     ],
 )
