@@ -42,6 +42,11 @@ class Choices:
     space: dict[str, Sequence[int | str]] = field(default_factory=dict)
     made: dict[str, int | str] = field(default_factory=dict)
 
+    @property
+    def refused(self) -> list[str]:
+        """Those that were given an option which the schedule does not offer."""
+        return [name for name, made in self.made.items() if self.given.get(name, made) != made]
+
     def pick(self, name: str, default: Choice, options: Sequence[Choice]) -> Choice:
         self.space[name] = list(dict.fromkeys([default, *options]))
         self.made[name] = self.given[name] if self.given.get(name) in self.space[name] else default

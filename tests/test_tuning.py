@@ -118,6 +118,19 @@ def test_fused_kernels_and_convolutions_are_searched(tmp_path):
     np.testing.assert_allclose(y, net(x).detach(), atol=1e-6)
 
 
+@pytest.mark.filterwarnings("error:.*no longer applies")
+def test_layers_that_share_a_record_are_tuned_as_the_heaviest(tmp_path):
+    short, long = (torch.nn.Conv1d(16, 16, 3, padding=1, groups=16) for _ in range(2))
+    x, net = torch.rand(1, 16, 4), torch.nn.Sequential(short, torch.nn.Upsample(scale_factor=16), long).eval()
+    model, options = tvm_rnn.from_torch(net, (x,)), {"shapes": {"input": x.shape}, "log": tmp_path}
+    (result,) = tvm_rnn.tune(model, seconds=0.1, **options)
+    (final,) = (record for record in records.read(tmp_path) if record.final and "tile" in record.choices)
+    records.append(tmp_path, final._replace(choices={"tile": "7x1"}))
+    first, second = library.read(tvm_rnn.build(model, tmp_path / "m.so", **options)).manifest["layers"]
+    assert result["name"] == second["name"] != first["name"]
+    assert second["choices"]["tile"] == "7x1" != first["choices"]["tile"]
+
+
 def test_keep_fp32_names_one_of_several_layers(tmp_path):
     model, options = tvm_rnn.read(onnx_models.gru_and_dense(tmp_path / "m.onnx")), {"precision": "int8"}
     with pytest.raises(tvm_rnn.Error, match="keep_fp32: expected one of gru, head, found 'tail'"):

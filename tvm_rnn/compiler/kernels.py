@@ -155,15 +155,22 @@ def _variant(program: Program, options: Options, logs: Logs, lead: Scheduled | N
         precision = key["precision"] if key else "fp32"
         settings = Settings(options.target.machine, precision, options.threads, choices, fellows)
         result.invocations[call] = _operator(call, settings, result.functions)
-        stale = [choice for choice, made in choices.made.items() if choices.given.get(choice, made) != made]
-        if stale and not options.fallbacks:  # sharing weights rules some out
-            warnings.warn(f"{name}: its record's {', '.join(stale)} no longer applies: tune again", stacklevel=2)
         if key and (own := call.operator.tuning_key):
             origin = record.origin if record else "default"
             result.layers.append(
                 {"name": name, "workload": key, "schedule": origin, "choices": choices.made, "work": own.work}
             )
+    if not options.fallbacks:  # sharing weights rules some choices out
+        _report_stale({call: key for call, key in keys.items() if isinstance(call, OperatorCall)}, result.choices)
     return result
+
+
+def _report_stale(keys: Mapping[Statement, records.Workload], choices: Mapping[Statement, Choices]) -> None:
+    """Layers that share a record may differ in their strides and lengths. It need only suit the one that was tuned."""
+    suited = [key for call, key in keys.items() if not choices[call].refused]
+    for call in (call for call, key in keys.items() if key not in suited):
+        refused = ", ".join(choices[call].refused)
+        warnings.warn(f"{call.label.name}: its record's {refused} no longer applies: tune again", stacklevel=2)
 
 
 def _operator(call: OperatorCall, settings: Settings, functions: Functions) -> Invocation:

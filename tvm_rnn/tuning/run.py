@@ -90,7 +90,9 @@ class Run:
         self._confirming = 2 * (time.monotonic() - started) if self._times else 0
         owners = Counter(name for task in tasks for name in task.names)
         weights = {
-            task: sum(self._times[name] / owners[name] for name in task.names) if self._times else task.work
+            task: sum(self._times[name] / owners[name] for name in task.names)
+            if self._times
+            else len(task.names) * task.work
             for task in tasks
         }
         total = sum(self._times.values()) or sum(weights.values()) or 1
@@ -127,9 +129,7 @@ class Run:
                 while worker.is_alive():
                     worker.join(0.25)
                     saved = sum(k.share * (1 - min(trial.ratio for trial in k.trials)) for k in self._kernels)
-                    bar.set_description_str(
-                        f"{self._trials} trials, best speed-up {1 / (1 - saved):.2f}x", refresh=False
-                    )
+                    bar.set_description_str(f"{self._trials} trials, at best {1 / (1 - saved):.2f}x", refresh=False)
                     bar.update(bar.total - max(self._deadline - time.monotonic(), 0) - bar.n)
         finally:
             with self._lock:  # lets a compilation finish, as its folder is about to go

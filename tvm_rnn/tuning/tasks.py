@@ -38,10 +38,10 @@ class Task:
 
     @property
     def work(self) -> int:
-        """Multiply-adds, roughly: the guide to its share of the time, if the whole model cannot be run."""
+        """Multiply-adds of one call, roughly: the guide to its time, if the whole model cannot be run."""
         if not isinstance(call := self._call, OperatorCall) or not (key := call.operator.tuning_key):
             return 0
-        return len(self.names) * key.work * max(self._value(call.operator.steps_and_batch(*call.sizes)[0]), 1)
+        return key.work * max(self._value(call.operator.steps_and_batch(*call.sizes)[0]), 1)
 
     def _value(self, size: Dim) -> int:
         return int(substituted(size, {name: self._dims.get(text(name), 0) for name in variables(size)}))
@@ -106,8 +106,10 @@ class Task:
 
 
 def tasks_of(program: Program, options: Options, dims: Mapping[str, int]) -> list[Task]:
+    """Calls that share a workload share its record, so the one with the most work stands for them all."""
+    workloads = kernels.workloads(program, options).items()
+    each = [Task(call, key, options, dims) for call, key in workloads if not isinstance(call, FusedCall) or call.nodes]
     tasks: dict[str, Task] = {}
-    for call, workload in kernels.workloads(program, options).items():
-        if not isinstance(call, FusedCall) or call.nodes:
-            tasks.setdefault(str(workload), Task(call, workload, options, dims)).names.append(call.label.name)
+    for task in sorted(each, key=lambda task: task.work, reverse=True):
+        tasks.setdefault(str(task.workload), task).names.append(task.name)
     return list(tasks.values())
