@@ -71,7 +71,7 @@ def largest_error(libraries: Sequence[Path], device: str, given: Mapping[str, np
     return max(np.abs(ours[name] - exact[name]).max() for ours, exact in zip(*results, strict=True) for name in names)
 
 
-def budgets(devices: Sequence[str], seconds: float, folder: Path) -> Iterator[list[object]]:
+def budgets(chosen: Sequence[str], devices: Sequence[str], seconds: float, folder: Path) -> Iterator[list[object]]:
     """Chosen on the first three seconds of the recording, and checked on the rest."""
     models = WholeModel("").path
     magnitudes, features = speech.dtln_magnitudes(models), speech.deep_filter_features(models)
@@ -82,10 +82,16 @@ def budgets(devices: Sequence[str], seconds: float, folder: Path) -> Iterator[li
         ("dtln/model_1.onnx", 0.04, dtln, {}),
         ("deepfilternet3/enc.onnx", 0.2, encoder, frame),
     ):
+        if chosen and not any(part in name for part in chosen):
+            continue
         for device in devices:
-            source, own = tvm_rnn.read(models / name), {"device": device, "log": folder / device, **options}
-            result = tvm_rnn.tune(source, seconds=seconds, tolerance=tolerance, inputs=first, **own)[0]["model"]
-            libraries = [tvm_rnn.build(source, folder / f"{p}.so", precision=p, **own) for p in ("auto", "fp32")]
+            source, own, log = tvm_rnn.read(models / name), {"device": device, **options}, folder / device
+            tuning = tvm_rnn.tune(source, seconds=seconds, tolerance=tolerance, inputs=first, log=log, **own)
+            result = tuning[0]["model"]
+            libraries = [
+                tvm_rnn.build(source, folder / "mix.so", precision="auto", log=log, **own),
+                tvm_rnn.build(source, folder / "fp32.so", **own),
+            ]
             (int8,) = (mix["error"] for mix in result["mixes"] if set(mix["precisions"].values()) == {"int8"})
             errors = (f"{error:.3f}" for error in (int8, result["error"], largest_error(libraries, device, rest)))
             counts = ", ".join(f"{n} {p}" for p, n in sorted(Counter(result["precisions"].values()).items()))
@@ -99,7 +105,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=["gains", "recoveries", "budgets"])
     parser.add_argument("--devices", nargs="+", default=["local", "emulator:cortex-a55", "emulator:cortex-a76"])
     options = parser.parse_args()
-    options.models = options.models or FIVE
+    named, options.models = options.models, options.models or FIVE
     models, seconds = public.chosen(options, public.MODELS), options.seconds
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -109,7 +115,7 @@ def main() -> None:
             print_table(["Model", "Trials", "Bad defaults", "Tuned from them"], recoveries(models, seconds, folder))
         if "budgets" in options.parts:
             heading = "Model", "Device", "Tolerance", "Error of int8", "Of the mix", "On the rest", "Layers", "Gain"
-            print_table(heading, budgets(options.devices, seconds, folder))
+            print_table(heading, budgets(named, options.devices, seconds, folder))
 
 
 if __name__ == "__main__":
