@@ -242,7 +242,7 @@ def test_verify_streams_and_falls_back_on_our_own_float32(command):
 
 def test_tune_shows_its_progress_and_result(command):
     printed = command("tune m.onnx --seconds 2 --plot search.svg")
-    assert "trials, best" in printed.err
+    assert "trials, at best" in printed.err
     assert printed.out.split()[:5] == ["kernel", "trials", "before", "after", "speed-up"]
     assert "<svg" in Path("search.svg").read_text()
     assert "measured" in command("inspect m.onnx").out
