@@ -5,6 +5,7 @@ import subprocess
 
 import native
 import numpy as np
+import onnx_models
 import pytest
 from reference import Layer, assert_close
 
@@ -123,3 +124,10 @@ def test_a_stripped_library_keeps_everything(device, target, strip, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(tvm_rnn.Error, match=reason):
             tvm_rnn.load(path, device)
+
+
+@pytest.mark.parametrize("os", ["linux", "ios"])
+def test_a_model_without_weights_makes_an_archive(os, tmp_path):
+    model = onnx_models.write(tmp_path / "m.onnx", "(float[N, 8] x) => (float[N, 8] y) { y = Softmax(x) }")
+    path = tvm_rnn.build(tvm_rnn.read(model), tmp_path / "net.a", "aarch64", os=os)
+    assert [spec["name"] for spec in library.read(path).manifest["outputs"]] == ["y"]

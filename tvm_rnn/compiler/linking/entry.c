@@ -55,7 +55,7 @@ typedef struct Probe {
 
 #include "processor.c"
 
-static const _Alignas(ALIGNMENT) unsigned char constants[] = {
+__attribute__((unused)) static const _Alignas(ALIGNMENT) unsigned char constants[] = {
 #embed "constants.bin"
 };
 
