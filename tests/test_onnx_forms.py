@@ -131,9 +131,10 @@ def test_corners_of_the_specification(tmp_path, device, compiled):
         h = Neg(k)
     """
     constants = {"before": [-50], "lowest": [1 - 2**63], "highest": [2**63 - 1], "one": [1], "back": [-1]}
-    inputs = "float[2, T, 8] x, float[3] bases, float[3] powers, uint32[2] n, int64[3] k"
+    inputs = "float[2, T, 8] x, float[7] bases, float[7] powers, uint32[2] n, int64[3] k"
     model = model_of(tmp_path, inputs, body, scale=(8,), four=np.uint32([4]), **constants)
-    given = {"bases": np.float32([-0.0, -np.inf, -0.0]), "powers": np.float32([-1, 0.5, 0.5])}
+    given = {"bases": np.float32([-0.0, -np.inf, -0.0, 1, 1, -1, -1])}
+    given |= {"powers": np.float32([-1, 0.5, 0.5, np.nan, np.inf, -np.inf, np.nan])}
     given |= {"n": np.uint32([2**32 - 1, 5]), "k": np.array([0, -(2**63), 7])}
     check(compiled(model, device), model, random_inputs(model, T=40) | given)
 

@@ -148,7 +148,9 @@ def power(keep: Keep, x: Expr, y: Expr) -> Expr:
     if isinstance(exponent, tirx.FloatImm) and exponent.value == 0.5:
         return tirx.sqrt(x)
     y = keep(y)
-    size = keep(exp(keep, y * log(keep, tirx.abs(x))))
+    logarithm = keep(log(keep, tirx.abs(x)))
+    is_unit = tirx.all(tirx.abs(logarithm) <= 0, tirx.any(x > 0, tirx.abs(y) > 0))  # 1 to any power, -1 to any number
+    size = keep(tirx.Select(is_unit, _like(x, 1), exp(keep, y * logarithm)))
     is_undefined = tirx.all(x < 0, x > _like(x, -math.inf))
     fractional = tirx.Select(is_undefined, _like(x, math.nan), size)
     negative = tirx.Select(tirx.floor(y) < y, fractional, tirx.Select(_is_odd(y), -size, size))
