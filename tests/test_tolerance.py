@@ -153,3 +153,46 @@ def test_one_command_verifies_frames_that_have_no_state_to_carry(tmp_path, monke
     model = str(onnx_models.gru_and_dense(tmp_path / "m.onnx"))
     np.savez("in.npz", x=np.ones((4, 9, 1, 10)))
     assert main(["tune", model, "--seconds", "1", "-o", "m.so", "--input", "in.npz"]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:nothing faster")
+@pytest.mark.parametrize(
+    ("source", "named", "compared"), [("x", None, ["y", "z"]), ("old", None, ["z"]), ("old", ["y", "z"], ["y", "z"])]
+)
+def test_an_output_that_is_fed_back_counts_unless_it_is_a_state(source, named, compared, tmp_path):
+    text = f"""(float[1, 64] x, float[1, 64] old) => (float[1, 64] y, float[1, 64] z) {{
+        both = Add(x, old)
+        y = MatMul(both, w)
+        z = Sigmoid({source})
+    }}"""
+    model = tvm_rnn.read(onnx_models.write(tmp_path / "m.onnx", text, w=(64, 64)))
+    options = {"carry": {"y": "old"}, "outputs": named, "inputs": {"x": np.ones((3, 1, 64))}, "log": tmp_path}
+    result = tvm_rnn.tune(model, seconds=1, tolerance=1e-3, **options)[0]["model"]
+    assert result["outputs"] == compared
+    assert max(mix["error"] for mix in result["mixes"]) > 0
+
+
+@pytest.mark.filterwarnings("ignore:nothing faster")
+def test_a_stream_takes_stacked_chunks_that_outlast_its_delay(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text = "(float[1, 8, T] x) => (float[1, 8, T] y) { y = Conv<pads = [2, 2]>(x, w) }"
+    model = str(onnx_models.write(tmp_path / "m.onnx", text, w=(8, 8, 5)))
+    words = [
+        "tune",
+        model,
+        "--stream",
+        "x=2",
+        "--seconds",
+        "1",
+        "--tolerance",
+        "0.1",
+        "--input",
+        "in.npz",
+        "-o",
+        "m.so",
+    ]
+    np.savez("in.npz", x=np.ones((2, 1, 8, 1)))
+    assert main(words) != 0
+    assert "too short to measure an error: 'y' lags by 2" in capsys.readouterr().err
+    np.savez("in.npz", x=np.ones((3, 1, 8, 1)))
+    assert main(words) == 0

@@ -46,18 +46,21 @@ def tune(
     options["precision"] = "auto" if tolerance else options["precision"]
     path = tvm_rnn.build(source, output, log=log, **options)
     with files.scratch_folder() as scratch:
-        carry = {}
+        carry = dict[str, str]()
         if inputs and samples.are_stacked(manifest, inputs):
-            carry, input = manifest["carry"] or manifest["likely_carry"], str(scratch / "frames.npz")
-            np.savez(input, **_to_verify(samples.calls(manifest, inputs), carry))
+            carry = {} if manifest["stream"] else manifest["carry"] or manifest["likely_carry"]
+            input = str(scratch / "frames.npz")
+            np.savez(input, **_to_verify(manifest, samples.calls(manifest, inputs), carry))
         loadable = tvm_rnn.build(source, scratch / "m.so", log=log, **options) if is_archive(path.name) else path
         check = verify(model, str(loadable), input, carry, None, device, None)
     layers[0]["model"] |= {"library": str(path), "verified": check.data}
     return Report(layers, [*lines, *check.lines, f"wrote {path} and {path.with_suffix('.h')}"], check.failure)
 
 
-def _to_verify(calls: list[samples.Arrays], carry: Mapping[str, str]) -> dict[str, Any]:
-    """`verify` takes frames only with a state to carry, which starts from zero."""
+def _to_verify(manifest: Mapping[str, Any], calls: list[samples.Arrays], carry: Mapping[str, str]) -> dict[str, Any]:
+    """`verify` takes a stream's whole sequence, and frames only with a state to carry, which starts from zero."""
+    if axes := manifest["stream"].get("inputs"):
+        return calls[0] | {name: np.concatenate([call[name] for call in calls], axis) for name, axis in axes.items()}
     if not carry:
         return calls[0]
     return {name: np.stack([call[name] for call in calls]) for name in calls[-1] if name not in carry.values()}
@@ -88,7 +91,7 @@ def _lines(layers: list[dict[str, Any]]) -> list[str]:
     lines = table([("kernel", "trials", "before", "after", "speed-up"), *rows])
     if "tolerance" in model:
         lines += table([("layer", "precision"), *model["precisions"].items()])
-        error = f"largest error {model['error']:.3g} of {model['tolerance']:g} allowed"
+        error = f"largest error {model['error']:.3g} of {model['tolerance']:g} allowed in {', '.join(model['outputs'])}"
         lines.append(f"{error}, and {model['gain']:.2f}x as fast as float32")
     if model["before"]:
         before, after = model["before"], model["after"]

@@ -53,10 +53,15 @@ def are_stacked(manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> bool:
     return any(np.ndim(array) - 1 == ranks.get(name) for name, array in arrays.items())
 
 
+def is_stream(manifest: Mapping[str, Any], given: Sequence[Arrays]) -> bool:
+    """Otherwise each of these calls stands alone."""
+    return not manifest["backwards"] and (len(given) > 1 or bool(manifest["carry"]))
+
+
 def calls(manifest: Mapping[str, Any], given: Any) -> list[Arrays]:
     """From one call's inputs, a list of them, frames along an extra first axis, or the whole sequence of a `stream`."""
     specs = manifest["inputs"]
-    if isinstance(given, Mapping) and manifest["stream"]:
+    if isinstance(given, Mapping) and manifest["stream"] and not are_stacked(manifest, given):
         return list(chunks.cut(manifest, checked_inputs(specs, given)))
     supplied = [spec["name"] for spec in specs if spec["state"] and not manifest["backwards"]]
     if isinstance(given, Mapping):

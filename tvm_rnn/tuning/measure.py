@@ -12,6 +12,7 @@ from tvm_rnn.devices import RemoteSession
 from tvm_rnn.errors import Error
 from tvm_rnn.runtime.call import Call
 from tvm_rnn.runtime.net import open_library
+from tvm_rnn.runtime.samples import is_stream
 from tvm_rnn.runtime.stream import LayerStream, first_call, usual_call
 from tvm_rnn.target.description import Target
 
@@ -131,18 +132,11 @@ class Board:
         return {name: share * seconds for name, share in shares.items()}
 
     def outputs(self, path: Path, calls: Sequence[dict[str, np.ndarray]]) -> list[dict[str, Any]]:
-        """Several calls are a stream, whose results leave out what is only its state."""
+        """Several calls are a stream."""
         loaded = open_library(path, self.session)
-        manifest = loaded.manifest
-        if manifest["backwards"] or (len(calls) == 1 and not manifest["carry"]):  # the former cannot stream
+        if not is_stream(loaded.manifest, calls):
             return [first_call(loaded, inputs).run() for inputs in calls]
-        supplied = {spec["name"] for spec in manifest["inputs"] if spec["state"]}
-        states = {name for name, fed in (manifest["carry"] or manifest["likely_carry"]).items() if fed in supplied}
-        states = states if len(states) < len(manifest["outputs"]) else set()
-        return [
-            {name: y for name, y in own.items() if name not in states}
-            for own in map(LayerStream(loaded, self).run, calls)
-        ]
+        return list(map(LayerStream(loaded, self).run, calls))
 
 
 class Farm:

@@ -31,6 +31,7 @@ class Chooser:
         self._whole, self._farm, self._tolerance, self._deadline = whole, farm, tolerance, deadline
         self._names = [name for name in kernels.narrowable(whole.program) if name not in whole.options.keep_fp32]
         self._times: dict[str, Mapping[str, float]] = {}  # of every node, when all layers have each precision
+        self._results = whole.results()
         self._expected: list[dict[str, np.ndarray]] = []
         self.trials: list[Trial] = []
         self.summary: dict[str, Any] = {}
@@ -49,6 +50,7 @@ class Chooser:
         self.summary = {
             "tolerance": self._tolerance,
             "error": best.error,
+            "outputs": self._results,
             "gain": before / after,
             "precisions": best.mix,
             "mixes": [{"precisions": t.mix, "error": t.error, "time": t.cost / exact.cost} for t in self.trials],
@@ -143,14 +145,21 @@ class Chooser:
         found = self._farm.on_any(lambda board: board.outputs(library, self._whole.calls))
         if not self._expected:
             self._expected = found
-            for name in (name for outputs in found for name, y in outputs.items() if np.isnan(y).any()):
-                raise Error(f"output {name!r} has NaN in float32 on these `inputs`, so its error cannot be measured")
+            self._check_expected()
         errors = (
             _largest_error(ours[name], exact[name])
             for ours, exact in zip(found, self._expected, strict=True)
-            for name in exact
+            for name in self._results
         )
         return max(errors, default=0)
+
+    def _check_expected(self) -> None:
+        for name in self._results:
+            chunks, lag = [y[name] for y in self._expected], self._whole.manifest["stream"].get("outputs", {}).get(name)
+            if any(np.isnan(y).any() for y in chunks):
+                raise Error(f"output {name!r} has NaN in float32 on these `inputs`, so its error cannot be measured")
+            if lag and lag["axis"] is not None and sum(y.shape[lag["axis"]] for y in chunks) <= lag["delay"]:
+                raise Error(f"`inputs` are too short to measure an error: {name!r} lags by {lag['delay']} frames")
 
 
 def _largest_error(found: np.ndarray, expected: np.ndarray) -> float:

@@ -17,6 +17,7 @@ from tvm_rnn.compiler.program import Program
 from tvm_rnn.errors import Error
 from tvm_rnn.model.sizes import substituted, text, variables
 from tvm_rnn.model.source import in_turn
+from tvm_rnn.model.tensor import sources_of
 from tvm_rnn.runtime import samples
 from tvm_rnn.runtime.inputs import all_sizes
 
@@ -50,6 +51,20 @@ class Whole:
         if hint and len(calls) > 1:
             warnings.warn(f"no output is fed back between the calls, so drift may not count. {hint}", stacklevel=4)
         return calls
+
+    def results(self) -> list[str]:
+        """The outputs whose errors count: all but states that the user did not name and whose errors show in others."""
+        manifest, outputs = self.manifest, self.program.graph.outputs
+        if self.options.outputs or not samples.is_stream(manifest, self.calls):
+            return list(outputs)
+        supplied = {spec["name"] for spec in manifest["inputs"] if spec["state"]}
+        inputs = {spec.name: spec.tensor for spec in self.program.graph.inputs if spec.name in supplied}
+        pairs = manifest["carry"] or manifest["likely_carry"]
+        fed, states = {name: inputs[pairs[name]] for name in outputs if pairs.get(name) in inputs}, set[str]()
+        for _ in fed:  # a state may reach a result only through other states
+            used = sources_of(x for name, x in outputs.items() if name not in fed or name in states)
+            states = {name for name, x in fed.items() if x in used}
+        return [name for name in outputs if name not in states]
 
     def _dims(self, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
         return all_sizes(self.manifest, {name: array.shape for name, array in inputs.items()})
