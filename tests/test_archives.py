@@ -131,3 +131,10 @@ def test_a_model_without_weights_makes_an_archive(os, tmp_path):
     model = onnx_models.write(tmp_path / "m.onnx", "(float[N, 8] x) => (float[N, 8] y) { y = Softmax(x) }")
     path = tvm_rnn.build(tvm_rnn.read(model), tmp_path / "net.a", "aarch64", os=os)
     assert [spec["name"] for spec in library.read(path).manifest["outputs"]] == ["y"]
+
+
+def test_a_name_or_a_system_that_would_mislead_is_pointed_out(tmp_path):
+    with pytest.raises(tvm_rnn.Error, match="android, which the target names"):
+        tvm_rnn.build(LAYERS["first"].model, tmp_path / "net.a", "arm64-v8a", os="ios")
+    with pytest.warns(UserWarning, match="will be an ELF shared library"):
+        tvm_rnn.build(LAYERS["first"].model, tmp_path / "net.dylib", "apple-m1")

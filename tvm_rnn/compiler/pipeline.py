@@ -60,6 +60,8 @@ def build(
         options = replace(options, threads=1)  # as the C interface always runs
     elif not options.target.platform.page_size:
         raise mismatch(f"the path of a library for {options.target.os}", "an archive, such as model.a", repr(str(path)))
+    elif library.suffix.lower() in (".dylib", ".dll", ".lib", ".o"):
+        warnings.warn(f"{library.name} will be an ELF shared library: an archive's name ends in .a", stacklevel=2)
     with explained(model, options):
         prepared = prepare(model, options, log)
         code, header = link(library.name, *prepared, options)

@@ -141,6 +141,8 @@ def _system_of(triple: str, architecture: str, given: str | None) -> str:
         raise mismatch(f"the target of a library for {os}", "aarch64 or one of its cores", architecture)
     if os == "linux" and triple.endswith("eabi"):
         raise mismatch("the target's ABI", "hard float, as in arm-linux-gnueabihf", repr(triple))
+    if given not in (None, "linux", os):
+        raise mismatch("os", f"{os}, which the target names", given)
     return os
 
 
