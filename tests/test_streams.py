@@ -425,3 +425,24 @@ def test_the_example_of_an_audio_callback(tmp_path, monkeypatch):
     found = np.frombuffer(native.execute("local", tmp_path / "app", stdin=audio.numpy().tobytes()), "f")
     delay = tvm_rnn.load("libdenoiser.so").stream().delay["output"]
     assert_same_after_delay(found, module(audio).detach().numpy().ravel(), delay, 0)
+
+
+def test_a_plain_stream_warns_of_a_layer_over_bands_that_come_before_time(tmp_path, compiled):
+    text = """(float[4, 5, T] x) => (float[5, 1, T, 3] y) {
+        bands = Transpose<perm = [1, 2, 0]>(x)
+        y = GRU<hidden_size = 3>(bands, W, R)
+    }"""
+    with pytest.warns(UserWarning, match="carried wrongly.*stream={'x': 2}"):
+        compiled(onnx_models.read(tmp_path, text, W=(1, 9, 4), R=(1, 9, 3))).stream()
+
+
+def test_verify_names_an_output_that_it_cannot_compare(tmp_path, capsys):
+    text = """(float[1, 4, T] x) => (float[T, 1, 1, 3] y, float[1, 1, 3] h) {
+        ahead = Conv<pads = [1, 1]>(x, K)
+        frames = Transpose<perm = [2, 0, 1]>(ahead)
+        y, h = GRU<hidden_size = 3>(frames, W, R)
+    }"""
+    model = onnx_models.write(tmp_path / "m.onnx", text, K=(4, 4, 3), W=(1, 9, 4), R=(1, 9, 3))
+    path = tvm_rnn.build(tvm_rnn.read(model), tmp_path / "m.so", stream={"x": 2})
+    assert main(["verify", str(model), str(path)]) == 0
+    assert "h is not compared" in capsys.readouterr().out

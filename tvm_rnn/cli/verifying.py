@@ -73,9 +73,11 @@ def verify(
     ]
     heading = "output", "largest error", "mean error", "SNR", "drift (first -> last quarter)"
     finite = {key: {label: v if math.isfinite(v) else None for label, v in r.items()} for key, r in results.items()}
+    lagging = [key for key in manifest["stream"].get("outputs", ()) if key not in results]
+    notes = [f"{key} is not compared, as it lags and has no frames to drop" for key in lagging]
     return Report(
         {"reference": name, "outputs": finite, "passed": not failures},
-        [f"reference: {name}", *table([heading, *rows])],
+        [f"reference: {name}", *table([heading, *rows]), *notes],
         "; ".join(failures),
     )
 

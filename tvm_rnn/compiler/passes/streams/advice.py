@@ -15,9 +15,14 @@ from tvm_rnn.ops.base import Dim, is_one
 
 
 def warning(graph: Graph) -> str:
-    """Which axis is time is not known, so it is taken to be the first that a layer steps along."""
+    """Which axis is time is not known, so the likely ones are tried until a layer steps along one."""
     layers, across = carrying.layers(graph), ""
-    for time in _candidates(graph, with_fixed=bool(layers)):
+    shapes = {spec.name: spec.tensor.shape for spec in graph.inputs}
+
+    def is_likely(time: Axes) -> bool:  # a free axis that lies too far in to be a batch
+        return all(axis > 1 and variables(shapes[name][axis]) for name, axis in time.items())
+
+    for time in sorted(_candidates(graph, with_fixed=bool(layers)), key=is_likely, reverse=True):
         found, remedy = follow(graph, time, lambda _: tirx.Var("units", "int64")), f"build with stream={time}"
         if not layers:
             if (node := _remembering(found)) and not found.failure:
