@@ -28,7 +28,8 @@ def reciprocal(keep: Keep, x: Expr) -> Expr:
         return 1 / x
     x, parts = keep(x), []
     for first in range(0, lanes, 4):
-        part = x if lanes == 4 else keep(tirx.Shuffle([x], [min(first + lane, lanes - 1) for lane in range(4)]))
+        places = [min(first + lane, lanes - 1) for lane in range(4)]
+        part = x if lanes == 4 else keep(tirx.Shuffle([x, x], places))  # TVM gives no more lanes than it is given
         guess = keep(tirx.call_llvm_pure_intrin(part.ty, "llvm.arm.neon.vrecpe", part))
         for _ in range(2):
             guess = keep(guess * tirx.call_llvm_pure_intrin(part.ty, "llvm.arm.neon.vrecps", part, guess))

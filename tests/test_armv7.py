@@ -69,6 +69,15 @@ def test_activations_are_accurate_and_saturate_exactly(compiled, tmp_path):
     np.testing.assert_array_equal(net.run({"x": np.zeros((1000, 1, 1)), "c0": c0})["c_n"], c0)
 
 
+@pytest.mark.parametrize("width", [2, 3, 6])
+def test_activations_that_fill_no_whole_register(width, compiled, tmp_path):
+    shape = f"float[5, {width}]"
+    text = f"({shape} x, float[{width}] b) => ({shape} y) {{ a = Add(x, b) t = Tanh(a) y = Sigmoid(t) }}"
+    model = onnx_models.read(tmp_path, text)
+    inputs = onnx_models.random_inputs(model)
+    assert_close(compiled(model, A8).run(inputs), model.reference()[1](inputs))
+
+
 def test_sizes_beyond_32_bits_are_refused(tmp_path):
     """At 2^22 rows the tensors wrap to nothing in 32 bits. Before that, their sum passes 2 GB."""
     tvm_rnn.build(Layer("LSTM", 1, 256).model, tmp_path / "net.so", "armv7")
