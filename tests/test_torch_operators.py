@@ -26,6 +26,18 @@ def test_windows_over_a_free_length(compiled, device):
         assert_agrees(net, source, {"x": torch.randn(batch, 4, steps)})
 
 
+def test_a_slice_whose_size_export_cannot_work_out(compiled):
+    def forward(self, x):
+        z = x.transpose(1, 2).reshape(x.shape[0], -1, 2).transpose(1, 2)
+        y = self.conv(z)
+        cut = z[..., 1 : 1 + y.shape[2]]
+        return cut * y, cut.flatten(1) / cut.shape[2]
+
+    source = module(forward, conv=nn.Conv1d(2, 2, 3))
+    net = compiled(tvm_rnn.from_torch(source, torch.randn(2, 4, 24)))
+    assert_agrees(net, source, {"x": torch.randn(3, 4, 7)})
+
+
 def test_sizes_masks_norms_and_attention(compiled):
     def forward(self, x, lengths):
         steps = x.size(1)

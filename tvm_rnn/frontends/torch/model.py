@@ -176,6 +176,8 @@ class _Walk:
             self.values[node] = control.resume(name, shaping.broadcast(initial, self.shape(node.meta["val"])))
 
     def add(self, node: Node) -> None:
+        if isinstance(node.meta.get("val"), sizes.SYMBOLIC) and not operators.find(node.target):
+            return  # a size, which follows from the symbols that earlier results have taught
         name = _submodule(node) or node.name
         if node.target is RECURRENT:
             self.layers.append(name)
@@ -184,6 +186,7 @@ class _Walk:
             result = self.value(node.args[0])[node.args[1]] if node.target is operator.getitem else self._built(node)
             for part in (result.real, result.imag) if isinstance(result, fourier.Complex) else [result]:
                 if isinstance(part, Tensor):  # the sizes that later nodes take are export's formulas, so they must hold
+                    self.symbols.learn(node.meta["val"].shape, part.shape)
                     shaping.conform(part, self.shape(node.meta["val"]), "a result")
             self.values[node] = result
 

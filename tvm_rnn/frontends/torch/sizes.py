@@ -74,6 +74,12 @@ class Symbols:
     def __init__(self, graph: Graph, dims: Mapping[Any, Dim]) -> None:
         self.graph, self.dims = graph, dict(dims)
 
+    def learn(self, shape: Iterable[Any], ours: Iterable[Dim]) -> None:
+        """Export makes up a symbol for a size that it cannot work out, such as that of some slices."""
+        for symbol, size in zip(map(expression_of, shape), ours, strict=False):
+            if symbol.is_Symbol:
+                self.dims.setdefault(symbol, size)
+
     def value(self, number: Any) -> Dim | Tensor:
         """A size or a condition on sizes. A float is a tensor."""
         fixed = {symbol: sympy.Integer(size) for symbol, size in self.dims.items() if isinstance(size, int)}
