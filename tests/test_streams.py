@@ -446,3 +446,11 @@ def test_verify_names_an_output_that_it_cannot_compare(tmp_path, capsys):
     path = tvm_rnn.build(tvm_rnn.read(model), tmp_path / "m.so", stream={"x": 2})
     assert main(["verify", str(model), str(path)]) == 0
     assert "h is not compared" in capsys.readouterr().out
+
+
+def test_a_reshape_that_mixes_time_with_free_sizes_asks_for_shapes(compiled):
+    model, module = from_function(lambda s, x: s.g(x.view(x.shape[0], -1, 4))[0], (1, 12, 2, 2))
+    with pytest.raises(tvm_rnn.Error, match=r"time shares an axis.*shapes="):
+        compiled(model, stream={"x": 1})
+    stream, x = compiled(model, stream={"x": 1}, shapes={"x": (1, 3, 2, 2)}).stream(), torch.randn(1, 6, 2, 2)
+    assert_same_after_delay(streamed(stream, {"x": x.numpy()}, {"x": 1}, [3, 3], 1), module(x).detach().numpy(), 0, 1)

@@ -12,7 +12,8 @@ from tvm_rnn.compiler.passes.streams.mixing import mixed
 from tvm_rnn.compiler.passes.streams.walk import Walk, WholeSequenceError, paces
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.model.graph import Axes, Graph, Input
-from tvm_rnn.model.sizes import LONG, is_equal, simplified, substituted, text
+from tvm_rnn.model.refusals import FreeSizeError
+from tvm_rnn.model.sizes import LONG, is_equal, is_fixed, simplified, substituted, text
 from tvm_rnn.model.tensor import Block, Lag, Tensor
 from tvm_rnn.ops.base import Dim, is_one, replaced
 
@@ -82,7 +83,9 @@ def make_stream(graph: Graph) -> None:
     for spec in (spec for spec in graph.inputs if spec.name not in time and walk.depends_on_length(spec.tensor.shape)):
         raise Error(f"the input {spec.name!r} runs over time too: give its axis in `stream`")
     if failure:
-        raise failure
+        last = list(walk.timed.values())[-1]
+        is_blurred = isinstance(failure, WholeSequenceError) and not is_fixed([last.outer, last.inner])
+        raise FreeSizeError(f"{failure}, while time shares an axis with a free dimension") if is_blurred else failure
 
     block.requirements[:0] = [r for r in graph.main.requirements if not walk.depends_on_length(r.condition)]
     graph.main = graph.current = block
