@@ -40,9 +40,10 @@ def precisions(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*no record that matches")
-def test_the_fastest_mix_within_the_tolerance_is_built(tmp_path):
+def test_the_fastest_mix_within_the_tolerance_is_built(tmp_path, monkeypatch):
+    monkeypatch.setattr("tvm_rnn.tuning.tuner._SHARE_FOR_PRECISIONS", np.inf)  # so that no clock cuts the choice short
     options = {"shapes": SHAPES, "log": tmp_path, "target": "cortex-a55"}
-    result = tvm_rnn.tune(network(), A55, 15, tolerance=0.03, inputs=FRAMES, **options)[0]["model"]
+    result = tvm_rnn.tune(network(), A55, 1, tolerance=0.03, inputs=FRAMES, **options)[0]["model"]
     paths = {
         p: tvm_rnn.build(network(), tmp_path / f"{p}.so", precision=p, **options) for p in ("auto", "fp32", "int8")
     }
@@ -60,6 +61,8 @@ def test_the_fastest_mix_within_the_tolerance_is_built(tmp_path):
     assert error("auto") <= 0.03 < error("int8")
     with pytest.raises(tvm_rnn.Error, match="has one for other weights"):
         tvm_rnn.build(network(seed=1), tmp_path / "m.so", precision="auto", **options)
+    with pytest.raises(tvm_rnn.Error, match="has one for other weights, outputs"):
+        tvm_rnn.build(network(), tmp_path / "m.so", precision="auto", outputs=["y"], **options)
     with pytest.raises(tvm_rnn.Error, match=r"on cortex-a76, but .* has one for cortex-a55"):
         tvm_rnn.build(network(), tmp_path / "m.so", precision="auto", **options | {"target": "cortex-a76"})
 

@@ -117,3 +117,4 @@ def _draw_mixes(path: str, layers: list[dict[str, Any]]) -> None:
             axes.scatter([mix["time"] for mix in mixes], [mix["error"] for mix in mixes], size, label=label)
         axes.axhline(model["tolerance"], color="black", linewidth=1, label="tolerance")
         axes.set_yscale("symlog", linthresh=model["tolerance"] / 100)
+        axes.set_ylim(bottom=0)

@@ -55,8 +55,8 @@ def narrowable(program: Program) -> list[str]:
 
 
 def precision_key(program: Program, options: Options) -> records.Workload:
-    """Of the record that chooses each layer's precision, which holds for these weights only."""
-    digest = hashlib.sha256()
+    """Of the record that chooses each layer's precision, which holds for these weights and outputs only."""
+    digest = hashlib.sha256(repr(sorted(program.graph.outputs)).encode())
     for call in _layers(program):
         digest.update(call.label.name.encode(errors="replace"))
         for array in operators.weights(call.operator):
