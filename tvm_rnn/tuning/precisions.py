@@ -76,7 +76,7 @@ class Chooser:
                 errors[name, precision] = (
                     error / len(self._names) ** 0.5 if is_small else self._alone(name, precision, error)
                 )
-            self._narrow(lambda budget: self._fastest(gains, errors, budget), errors)
+            self._narrow(lambda budget: self._fastest(gains, errors, budget))
         passed = [trial for trial in self.trials if trial.error <= self._tolerance]
         best = min(passed, key=lambda trial: trial.cost)
         return min(
@@ -116,7 +116,7 @@ class Chooser:
             front = list(by_share.values())
         return max(front, key=lambda each: each[1])[2]
 
-    def _narrow(self, mix_for: Callable[[float], Mix], errors: Mapping[tuple[str, str], float]) -> None:
+    def _narrow(self, mix_for: Callable[[float], Mix]) -> None:
         """Bisects the budget by which mixes are predicted, between one that passed and one that failed."""
         low, high = self._tolerance / 4, self._tolerance * 4
         for number in range(_ROUNDS):
