@@ -19,6 +19,7 @@ from tvm_rnn.compiler.linking.link import is_archive
 from tvm_rnn.compiler.options import checked_options, choose_target
 from tvm_rnn.model.source import Model
 from tvm_rnn.runtime import samples
+from tvm_rnn.runtime.inputs import state_inputs
 
 _FOR_THE_LIBRARY = 0.08  # of the budget
 
@@ -33,9 +34,7 @@ def tune(
     if output:
         pipeline.destination(output)
     manifest = _manifest(source, options)
-    inputs = (
-        named(read_arrays(input), manifest, [s["name"] for s in manifest["inputs"] if s["state"]]) if input else None
-    )
+    inputs = named(read_arrays(input), manifest, state_inputs(manifest)) if input else None
     left = max(seconds * (1 - _FOR_THE_LIBRARY * bool(output)) - (time.monotonic() - started), 0.01)
     layers = tvm_rnn.tune(source, device, left, tolerance=tolerance, inputs=inputs, cluster=cluster, log=log, **options)
     if plot:

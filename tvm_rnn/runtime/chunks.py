@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tvm_rnn.errors import mismatch
+from tvm_rnn.runtime.inputs import state_inputs
 from tvm_rnn.runtime.stream import Stream
 
 Arrays = dict[str, np.ndarray]
@@ -27,11 +28,7 @@ def cut(manifest: Mapping[str, Any], whole: Arrays) -> Iterator[Arrays]:
             name: range(*(at * whole[name].shape[own] // length for at in (start, end))) for name, own in axes.items()
         }
         yield whole | {name: whole[name].take(places[name], own) for name, own in axes.items()}
-        start, whole = end, {name: x for name, x in whole.items() if name not in _starting(manifest)}
-
-
-def _starting(manifest: Mapping[str, Any]) -> list[str]:
-    return [spec["name"] for spec in manifest["inputs"] if spec["state"]]
+        start, whole = end, {name: x for name, x in whole.items() if name not in state_inputs(manifest)}
 
 
 def streamed(stream: Stream, manifest: Mapping[str, Any], whole: Arrays) -> Arrays:

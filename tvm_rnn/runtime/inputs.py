@@ -10,6 +10,11 @@ from tvm_rnn.errors import Error, mismatch, one_of, shape_text
 Spec = Mapping[str, Any]
 
 
+def state_inputs(manifest: Mapping[str, Any]) -> list[str]:
+    """The names of the inputs that a stream supplies after its first call."""
+    return [spec["name"] for spec in manifest["inputs"] if spec["state"]]
+
+
 def checked_inputs(specs: Sequence[Spec], inputs: Any, supplied: Collection[str] = ()) -> dict[str, np.ndarray]:
     """The inputs in the model's order and types. Those in `supplied` come from elsewhere, so they may be absent."""
     names = [spec["name"] for spec in specs]

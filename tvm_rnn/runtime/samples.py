@@ -9,7 +9,7 @@ import numpy as np
 from tvm_rnn import limits
 from tvm_rnn.errors import mismatch, one_of
 from tvm_rnn.runtime import chunks
-from tvm_rnn.runtime.inputs import checked_inputs, free_sizes
+from tvm_rnn.runtime.inputs import checked_inputs, free_sizes, state_inputs
 
 Arrays = dict[str, np.ndarray]
 
@@ -63,7 +63,7 @@ def calls(manifest: Mapping[str, Any], given: Any) -> list[Arrays]:
     specs = manifest["inputs"]
     if isinstance(given, Mapping) and manifest["stream"] and not are_stacked(manifest, given):
         return list(chunks.cut(manifest, checked_inputs(specs, given)))
-    supplied = [spec["name"] for spec in specs if spec["state"] and not manifest["backwards"]]
+    supplied = [] if manifest["backwards"] else state_inputs(manifest)
     if isinstance(given, Mapping):
         arrays = checked_inputs(specs, given, supplied)
         stacked = {name: x for name, x in arrays.items() if are_stacked(manifest, {name: x})}

@@ -140,9 +140,7 @@ class LayerStream(Stream):
             warnings.warn(manifest["stream_warning"], stacklevel=3)
         elif not (manifest["states"] or manifest["stream"]):
             warnings.warn(_NOTHING_TO_CARRY, stacklevel=3)
-        super().__init__(
-            loaded, net, manifest["states"], [spec["name"] for spec in manifest["inputs"] if spec["state"]]
-        )
+        super().__init__(loaded, net, manifest["states"], checks.state_inputs(manifest))
 
     def _begin(self, arrays: dict[str, np.ndarray]) -> tuple[Call, dict[str, np.ndarray]]:
         call = self._calls.get(arrays)

@@ -19,7 +19,7 @@ from tvm_rnn.model.sizes import substituted, text, variables
 from tvm_rnn.model.source import in_turn
 from tvm_rnn.model.tensor import sources_of
 from tvm_rnn.runtime import samples
-from tvm_rnn.runtime.inputs import all_sizes
+from tvm_rnn.runtime.inputs import all_sizes, state_inputs
 
 _LENGTHS = 32, 576, 4096  # tried in turn for the free dimensions, but for a batch, which is 1
 
@@ -41,7 +41,7 @@ class Whole:
 
     def _calls(self, given: Any) -> list[samples.Arrays]:
         """A state that only `carry` would feed back is taken from the inputs, which hides its drift."""
-        own = [spec["name"] for spec in self.manifest["inputs"] if spec["state"] and not self.manifest["backwards"]]
+        own = [] if self.manifest["backwards"] else state_inputs(self.manifest)
         pairs = self.manifest["likely_carry"]
         hint = f"If the model passes its own state, give carry={pairs}" if set(pairs.values()) - set(own) else ""
         try:
@@ -57,7 +57,7 @@ class Whole:
         manifest, outputs = self.manifest, self.program.graph.outputs
         if self.options.outputs or not samples.is_stream(manifest, self.calls):
             return list(outputs)
-        supplied = {spec["name"] for spec in manifest["inputs"] if spec["state"]}
+        supplied = state_inputs(manifest)
         inputs = {spec.name: spec.tensor for spec in self.program.graph.inputs if spec.name in supplied}
         pairs = manifest["carry"] or manifest["likely_carry"]
         fed, states = {name: inputs[pairs[name]] for name in outputs if pairs.get(name) in inputs}, set[str]()
