@@ -128,8 +128,8 @@ def test_a_stripped_library_keeps_everything(device, target, strip, tmp_path):
 
 @pytest.mark.parametrize("os", ["linux", "ios"])
 def test_a_model_without_weights_makes_an_archive(os, tmp_path):
-    model = onnx_models.write(tmp_path / "m.onnx", "(float[N, 8] x) => (float[N, 8] y) { y = Softmax(x) }")
-    path = tvm_rnn.build(tvm_rnn.read(model), tmp_path / "net.a", "aarch64", os=os)
+    model = onnx_models.read(tmp_path, "(float[N, 8] x) => (float[N, 8] y) { y = Softmax(x) }")
+    path = tvm_rnn.build(model, tmp_path / "net.a", "aarch64", os=os)
     assert [spec["name"] for spec in library.read(path).manifest["outputs"]] == ["y"]
 
 

@@ -168,7 +168,7 @@ def test_an_output_that_is_fed_back_counts_unless_it_is_a_state(source, named, c
         y = MatMul(both, w)
         z = Sigmoid({source})
     }}"""
-    model = tvm_rnn.read(onnx_models.write(tmp_path / "m.onnx", text, w=(64, 64)))
+    model = onnx_models.read(tmp_path, text, w=(64, 64))
     options = {"carry": {"y": "old"}, "outputs": named, "inputs": {"x": np.ones((3, 1, 64))}, "log": tmp_path}
     result = tvm_rnn.tune(model, seconds=1, tolerance=1e-3, **options)[0]["model"]
     assert result["outputs"] == compared
