@@ -1,10 +1,9 @@
-"""Streams of whole-sequence models, states that are built in, and the warnings of a stream that is not exact."""
+"""Exact streams of whole-sequence models, built with `stream`."""
 
 import json
 import os
 import random
 import runpy
-import warnings
 from pathlib import Path
 
 import native
@@ -208,31 +207,6 @@ def test_what_needs_the_whole_sequence_is_refused(node, compiled):
         compiled(from_function(WHOLE[node])[0], stream={"x": 1})
 
 
-@pytest.mark.parametrize("shapes", [None, {"x": (1, 1, 4)}])
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (EXACT["causal"][0], r"conv1d.*needs frames of earlier chunks"),
-        (WHOLE["mean"], "mean.*needs the whole sequence"),
-        (EXACT["every other"][0], "multiple of 2"),
-        (lambda s, x: s.conv(x, 2), "nothing to carry, although conv1d"),
-        (EXACT["bands"][0], "carried wrongly"),
-    ],
-)
-def test_a_plain_stream_warns(function, message, shapes, compiled):
-    with pytest.warns(UserWarning, match=f"{message}.*stream={{'x': 1}}"):
-        compiled(from_function(function)[0], shapes=shapes).stream()
-
-
-def test_a_plain_stream_that_is_exact_is_silent(compiled):
-    models = (
-        from_function(lambda s, x: s.g(x.relu())[0][:, -1])[0],
-        tvm_rnn.Sequential(layers.Embedding(np.eye(3)), Layer("LSTM", 3, 4).model, layers.Dense(np.eye(4))),
-    )
-    with warnings.catch_warnings(action="error"):
-        assert [set(compiled(model).stream().delay.values()) for model in models] == [{0}, {0}]
-
-
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("int8", 0.05)])
 def test_states_are_saved_restored_and_reset(precision, tolerance, tmp_path, compiled, device):
     text = """(float[1, 40, T] x) => (float[] y, float[] h) {
@@ -347,45 +321,6 @@ def test_options_that_are_refused(options, message, tmp_path, compiled):
         compiled(onnx_models.read(tmp_path, text, K=(2, 2, 2)), **options)
 
 
-STEP = """(float[1, 4] a, float[1, 4] b, float[1, 4] c) => (float[1, 4] p, float[1, 4] q, float[1, 4] r) {
-    s = MatMul(a, W)  t = Add(s, c)  q = Tanh(t)  u = MatMul(q, W)  v = Add(u, b)
-    r = Tanh(v)  w = MatMul(r, W)  p = Relu(w)
-}"""
-
-
-def test_carry_is_suggested_and_built_in(tmp_path, compiled, device, capsys):
-    model, carry = onnx_models.read(tmp_path, STEP, W=(4, 4)), {"q": "c", "r": "b"}
-    assert main(["inspect", str(tmp_path / "model.onnx")]) == 0
-    assert "--carry q=c r=b" in capsys.readouterr().out
-    built, bare = compiled(model, device, carry=carry).stream(), compiled(model, carry=carry, outputs=["p"]).stream()
-    swapped, inputs = compiled(model).stream(carry), random_inputs(model)
-    for given in inputs, {"a": inputs["b"]}, {"a": inputs["c"]}:
-        assert_close(built.run(given), expected := swapped.run(given), atol=1e-6)
-        np.testing.assert_array_equal(bare.run(given)["p"], expected["p"])
-    assert_close(built.state, swapped.state, atol=1e-6)
-    assert main(["verify", str(tmp_path / "model.onnx"), str(tmp_path / "model0.so"), "--device", device]) == 0
-
-
-def test_a_c_caller_passes_one_state(tmp_path, device):
-    model = onnx_models.read(tmp_path, STEP, W=(4, 4))
-    path = tvm_rnn.build(
-        model, tmp_path / "libm.so", "host" if device == "local" else "aarch64", carry={"q": "c", "r": "b"}
-    )
-    (tmp_path / "app.c").write_text("""#include <stdio.h>
-        #include "libm.h"
-        int main(void) {
-          static float state[64], workspace[1024], a[4] = {1, 2, 3, 4}, p[4];
-          int status = libm_reset(NULL, state), size = libm_workspace_size(NULL);
-          for (int call = 0; call < 3; call++)
-            status |= libm_run(NULL, &(libm_inputs){.a = a}, &(libm_outputs){.p = p}, state, workspace, size);
-          return fwrite(p, 4, 4, stdout), status;
-        }""")
-    native.compile_c(device, tmp_path, "app.c", path, "-Wl,-rpath,$ORIGIN", "-o", "app")
-    stream = tvm_rnn.load(tvm_rnn.build(model, tmp_path / "plain.so")).stream({"q": "c", "r": "b"})
-    *_, expected = (stream.run({"a": [[1, 2, 3, 4]]})["p"] for _ in range(3))
-    np.testing.assert_allclose(np.frombuffer(native.execute(device, tmp_path / "app"), "f"), expected[0], atol=1e-6)
-
-
 @pytest.mark.parametrize("number", range(3))
 def test_deep_filter_net(number, models, compiled):
     file = deep_filter_net(24)[number]
@@ -396,21 +331,6 @@ def test_deep_filter_net(number, models, compiled):
     for name, expected in model.reference()[1](inputs).items():
         found = np.concatenate([frame[name] for frame in frames], expected.shape.index(24))
         np.testing.assert_allclose(found, expected, 0, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("file", "pairs"),
-    [
-        ("dtln/model_1.onnx", {"tf_op_layer_stack_2": "input_3"}),
-        ("dtln/model_2.onnx", {"tf_op_layer_stack_5": "input_5"}),
-        ("fastenhancer/fastenhancer_s.onnx", {f"cache_out_{n}": f"cache_in_{n}" for n in range(5)}),
-        ("silero_vad/silero_vad.onnx", {"stateN": "state"}),
-        ("deepfilternet3/erb_dec.onnx", {}),
-    ],
-)
-def test_the_wiring_of_public_models(file, pairs, models, capsys):
-    assert main(["inspect", str(models / file), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["likely_carry"] == pairs
 
 
 def test_the_example_of_an_audio_callback(tmp_path, monkeypatch):
@@ -425,15 +345,6 @@ def test_the_example_of_an_audio_callback(tmp_path, monkeypatch):
     found = np.frombuffer(native.execute("local", tmp_path / "app", stdin=audio.numpy().tobytes()), "f")
     delay = tvm_rnn.load("libdenoiser.so").stream().delay["output"]
     assert_same_after_delay(found, module(audio).detach().numpy().ravel(), delay, 0)
-
-
-def test_a_plain_stream_warns_of_a_layer_over_bands_that_come_before_time(tmp_path, compiled):
-    text = """(float[4, 5, T] x) => (float[5, 1, T, 3] y) {
-        bands = Transpose<perm = [1, 2, 0]>(x)
-        y = GRU<hidden_size = 3>(bands, W, R)
-    }"""
-    with pytest.warns(UserWarning, match="carried wrongly.*stream={'x': 2}"):
-        compiled(onnx_models.read(tmp_path, text, W=(1, 9, 4), R=(1, 9, 3))).stream()
 
 
 def test_verify_names_an_output_that_it_cannot_compare(tmp_path, capsys):
