@@ -31,6 +31,7 @@ class Machine(ABC):
     multiplies_by_lane: ClassVar[bool] = False  # then a constant factor needs no register of its own
     slots_per_byte: ClassVar[float] = 0  # the multiplications that it could issue while a byte comes from memory
     divides: ClassVar[bool] = True  # whether it can divide vectors
+    is_small: ClassVar[bool] = False  # whether memory, for code and for data, is scarcer than time
 
     @abstractmethod
     def bounded(self, x: Expr, bound: Expr, above: bool) -> Expr:

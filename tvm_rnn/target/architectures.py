@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from tvm_rnn.runtime.cpu import FEATURES
-from tvm_rnn.schedules.backends import armv7, neon, x86
+from tvm_rnn.schedules.backends import armv7, cortex_m, neon, x86
 from tvm_rnn.schedules.backends.machine import Machine
-from tvm_rnn.target import cores, llvm
+from tvm_rnn.target import cores, llvm, microcontrollers
 
 # LLVM's features that only guide its choice among instructions. Any other may add some, so it is off unless checked.
 _TUNING = re.compile(
@@ -71,6 +71,18 @@ class _Armv7(Architecture):
         return {"mcpu": "generic", "mattr": attributes, "mfloat-abi": "hard" if os == "linux" else "soft"}
 
 
+class _CortexM(Architecture):
+    name = microcontrollers.ARCHITECTURE
+
+    def machine(self, core: str, features: frozenset[str]) -> Machine:
+        return cortex_m.machine(features)
+
+    def llvm_options(self, core: str, features: frozenset[str], os: str) -> dict[str, Any]:
+        # A Cortex-M85 need not have the instructions that guard branches.
+        unused = ["-pacbti"] if "mve.fp" in features else ["-fp64"]
+        return {"mcpu": core, "mattr": unused, "mfloat-abi": "hard", "vector-width": 128}
+
+
 class _X86(Architecture):
     name, widens_fp16 = "x86_64", Extension("f16c", "x86-64-v3")
 
@@ -78,4 +90,4 @@ class _X86(Architecture):
         return x86.X86.of(features)
 
 
-ARCHITECTURES = {each.name: each for each in (_Aarch64(), _Armv7(), _X86())}
+ARCHITECTURES = {each.name: each for each in (_Aarch64(), _Armv7(), _CortexM(), _X86())}

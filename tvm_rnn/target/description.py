@@ -8,6 +8,7 @@ import tvm
 from tvm_rnn.schedules.backends.machine import Machine
 from tvm_rnn.schedules.weights.formats import FP16, Format
 from tvm_rnn.target.architectures import ARCHITECTURES, Architecture, Extension
+from tvm_rnn.target.microcontrollers import MICROCONTROLLERS, SYSTEM
 from tvm_rnn.target.platforms import PLATFORMS, Platform, may_meet_cortex_a53
 
 
@@ -21,7 +22,14 @@ class Target:
 
     @property
     def platform(self) -> Platform:
+        if self.is_bare:
+            return Platform(MICROCONTROLLERS[self.core].triple, 0, ())
         return PLATFORMS[self.architecture, self.os]
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a microcontroller, with no operating system and no C library."""
+        return self.os == SYSTEM
 
     @property
     def traits(self) -> Architecture:

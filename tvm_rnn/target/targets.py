@@ -14,14 +14,16 @@ from tvm.target import codegen
 
 from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.runtime.cpu import FEATURES, Cpu, local_cpu
-from tvm_rnn.target import llvm
+from tvm_rnn.target import llvm, microcontrollers
 from tvm_rnn.target.description import Target
+from tvm_rnn.target.microcontrollers import MICROCONTROLLERS
 from tvm_rnn.target.platforms import ANDROID_ABIS, PLATFORMS
 
 _SPELLINGS = {"arm64": "aarch64", "amd64": "x86_64"}
 _SPELLINGS |= {abi: f"{name}-linux-android" for abi, name in ANDROID_ABIS.items() if abi != name}
 _ARMV7 = re.compile(r"arm(32|hf|v7(-?a|l|hf|ve)?|v8l)?|thumbv7a?|aarch32")
 _WITHOUT_NEON = re.compile(r"arm(el|eabi|v[4-7].*)|thumb.*")
+_M_PROFILE = re.compile(r"(arm|thumb)v(6s?|7e?|8(\.1)?)-?m")
 _SYSTEMS = {"android": "android", "ios": "ios", "macos": "macos", "darwin": "macos"}  # by a word of the triple
 _OTHER_SYSTEMS = "windows|bsd|simulator|macabi|watchos|tvos|xros|none-"
 
@@ -34,6 +36,8 @@ def resolve(target: Any, os: str | None = None) -> Target:
     if options["kind"] != "llvm":
         raise mismatch("the kind of target", "llvm", repr(options["kind"]))
     triple, core = (str(options.get(key, "")).lower() for key in ("mtriple", "mcpu"))
+    if core.startswith("cortex-m") or _M_PROFILE.match(triple or core):
+        return _microcontroller(core, triple, options.get("mattr", []), os)
     architecture = _architecture_of(triple, core)
     os = _system_of(triple, architecture, os)
 
@@ -55,10 +59,13 @@ def variants(given: Any, os: str | None = None) -> list[Target]:
     names = [part for name in names for part in (name.split(",") if _is_list_of_names(name) else [name])]
     if not names:
         raise mismatch("target", "at least one", "an empty list")
-    os = os or next((own for name in names if (own := resolve(name).os) != "linux"), None)
+    os = os or next((own.os for own in map(resolve, names) if own.os != "linux" and not own.is_bare), None)
     found = list(dict.fromkeys(target for name in names for target in _expanded(name, os)))
     if len(kinds := {f"{target.architecture} ({target.os})" for target in found}) > 1:
         raise mismatch("the targets of one library", "one architecture and system", " and ".join(sorted(kinds)))
+    if len(found) > 1 and found[0].is_bare:
+        cores = " and ".join(target.core for target in found)
+        raise Error(f"an archive for a microcontroller serves one core: build one each for {cores}")
     # Of the processors that a library cannot tell apart, the last serves all.
     alike = defaultdict(list)
     for target in found:
@@ -73,9 +80,26 @@ def usual(architecture: str, os: str) -> list[Target]:
 
 def of_device(core: str, cpu: Cpu, os: str | None = None) -> Target:
     """A known core gets those of its extensions that the device offers, and any other all that it offers."""
-    named = resolve(core, os)
+    if (named := resolve(core, os)).is_bare:
+        return named
     features = cpu.features if core in ("host", cpu.architecture) else named.features & cpu.features
     return Target(cpu.architecture, named.core, features, named.os)
+
+
+def _microcontroller(core: str, triple: str, attributes: Any, os: str | None) -> Target:
+    if core not in MICROCONTROLLERS:
+        is_plain = re.fullmatch(r"cortex-m(0|0plus|0\+|1|3|23)", core)
+        found = f"{core}, which has no FPU" if is_plain else core or triple
+        raise mismatch("a microcontroller's target", one_of(MICROCONTROLLERS), found)
+    if triple and (not re.match("thumb|arm(?!64)", triple) or re.search("linux|apple|windows", triple)):
+        raise mismatch(f"the triple of a target for {core}", MICROCONTROLLERS[core].triple, repr(triple))
+    if triple.endswith("eabi"):
+        raise mismatch("the target's ABI", f"hard float, as in {MICROCONTROLLERS[core].triple}", repr(triple))
+    if attributes:
+        raise _unusable(str(attributes), f"the code for {core} has fixed instructions")
+    if os not in (None, microcontrollers.SYSTEM):
+        raise Error(f"{core} runs no operating system: leave out `os`")
+    return Target(microcontrollers.ARCHITECTURE, core, MICROCONTROLLERS[core].features, microcontrollers.SYSTEM)
 
 
 def _is_list_of_names(name: Any) -> bool:

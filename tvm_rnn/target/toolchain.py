@@ -40,6 +40,9 @@ def _objects(source: Path, triple: str, others: Sequence[str]) -> list[Path]:
     flags = "-std=c23 -O1 -fPIC -ffreestanding -fbuiltin -nostdinc -fno-stack-protector -fno-ident -Wall -Werror"
     flags += " -mcpu=generic" * ("apple" in triple)  # clang would assume the processors that Apple still sells
     flags += " -mfpu=vfpv3-d16" * triple.startswith("armv7")  # the C runs before it knows that there is NEON
+    flags += " -fno-pic -ffunction-sections -fdata-sections" * ("-none-" in triple)
+    flags += " -mfpu=fpv4-sp-d16" * triple.startswith("thumbv7em")
+    flags += " -mfpu=fpv5-sp-d16" * triple.startswith("thumbv8")
     flags += " -mfix-cortex-a53-835769" * may_meet_cortex_a53(triple)
     compiler = ["clang", f"--target={triple}", *flags.split(), *(f"-isystem{folder}" for folder in includes)]
     zig(*compiler, "-Wno-unused-command-line-argument", "-c", source.name, *others, folder=source.parent)

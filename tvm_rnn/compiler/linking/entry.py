@@ -60,7 +60,8 @@ class Entry:
             "VARIANTS": len(self.variants),
         }
         targets = [variant.target for variant in self.variants.values()]
-        needs = [sum(1 << FEATURES[target.architecture][name] for name in target.features) for target in targets]
+        bits = FEATURES.get(targets[0].architecture)  # a microcontroller has no system to ask
+        needs = [sum(1 << bits[name] for name in target.features) if bits else 0 for target in targets]
         # A big core's variant gives way to a little one's with the same instructions.
         twins = {target.features for target in targets if target.is_little}
         needs = [n | _BIG * (t.features in twins and not t.is_little) for n, t in zip(needs, targets, strict=True)]

@@ -21,7 +21,7 @@ static void restore_mode(int64_t mode) { __asm__ volatile("vmsr fpscr, %0" ::"r"
 static int64_t flush_denormals(void) {
   int mode;
   __asm__ volatile("vmrs %0, fpscr" : "=r"(mode));
-  restore_mode(1 << 24);  // likewise
+  restore_mode(1 << 24 | (mode & 7 << 16));  // likewise. Helium's loops fault unless those bits keep their value.
   return mode;
 }
 HELPER int64_t ticks(void) { return 0; }  // a Cortex-A8 has no counter that programs may read
@@ -35,7 +35,10 @@ static int64_t flush_denormals(void) {
 HELPER int64_t ticks(void) { return __builtin_ia32_lfence(), __builtin_ia32_rdtsc(); }
 #endif
 
-#if defined(__APPLE__)
+#if __ARM_ARCH_PROFILE == 'M'
+HELPER int read_features(uint64_t *word) { return 0; }
+
+#elif defined(__APPLE__)
 // Asking is a system call, so it is done as the program starts. Before macOS 12 and iOS 15 these names are unknown.
 int sysctlbyname(const char *name, void *value, size_t *size, void *new_value, size_t new_size);
 static uint64_t found[WORDS];
