@@ -41,7 +41,8 @@ HELPER void *one_sequence(char *slot, int64_t size, int64_t rows) {
   return zeros(filled(slot, size, rows), smaller(size, 8));
 }
 
-// A probe is told when each layer ends. Calls without one run a copy of the program that has no trace of it.
+// A probe is told when each layer ends. Calls without one run a copy of the program that has no trace of it,
+// except on a microcontroller, where flash is too scarce for two.
 typedef struct Probe {
   void (*mark)(struct Probe *, int layer);
   int64_t *ticks, last;
@@ -199,7 +200,7 @@ static int run_chunk(const int64_t *dim, void **input, void **output, void *stat
   int64_t mode = flush_denormals(), length = context->length ? context->length : INT64_C(1) << 44;  // beyond any
 #define EXECUTE(probe) execute(dim, input, output, state ? states : NULL, header.calls > 0, slots, offset, threads, \
                                turn, length, context->fault, context->measured, weights, variant, probe)
-  status = __builtin_expect(!context->probe, 1) ? EXECUTE(NULL) : EXECUTE(context->probe);
+  status = !IS_BARE && __builtin_expect(!context->probe, 1) ? EXECUTE(NULL) : EXECUTE(context->probe);
   restore_mode(mode);
   if (state && !status) copy(state, &(StateHeader){header.size, header.calls + 1}, sizeof header);
   return status;
@@ -216,6 +217,7 @@ static int run_chunk(const int64_t *dim, void **input, void **output, void *stat
 
 #include "forwarders.inc"  // generated: the header's functions
 
-#if !IS_ARCHIVE
+// A microcontroller loads no library, so the emulator's firmware links these. An app's linker drops them.
+#if !IS_ARCHIVE || IS_BARE
 #include "ffi.c"
 #endif

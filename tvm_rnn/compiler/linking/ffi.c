@@ -61,7 +61,7 @@ static void on_tvm_pool(void *launch, int count, void (*task)(void *data, int nu
   ((Launch *)launch)(work, &(Job){count, task, data}, 0);
 }
 
-#if THREADS > 1
+#if THREADS > 1 && !IS_ARCHIVE
 EXPORT Launch *__TVMBackendParallelLaunch;  // TVM's runtime fills it in as it loads the library. Apps never use it.
 #else
 static Launch *const __TVMBackendParallelLaunch = NULL;

@@ -1,5 +1,6 @@
 """Joins a model's kernels, entry points and constants into a shared library or an archive."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def link(
     if packing := pool and packing_of(pool, placement, options):
         manifest = manifest | {"parameters": manifest["parameters"] | {"refusals": packing.messages}}
     c_interface, target = CInterface(Path(name).stem, manifest), options.target
+    manifest = manifest | ({"prefix": c_interface.name} if target.is_bare else {})
     # An archive's kernels are visible to the linker, beside other models'.
     cores = c_text.identifiers(variant.target.core for variant in variants)
     by_prefix = {f"tvm_rnn_{c_interface.name}_{core}_": variant for core, variant in zip(cores, variants, strict=True)}
@@ -43,7 +45,9 @@ def link(
     compiled = by_prefix | ({packer: packing.kernels} if packing else {})
     code = (text for prefix, each in compiled.items() for text in assembly(each.functions, each.target, prefix))
     kernels = {f"kernels{number}.s": text for number, text in enumerate(code)}
-    texts = kernels | {"counts.inc": entry.counts(options.threads, is_archive(name)), "model.h": header}
+    counts = entry.counts(options.threads, is_archive(name)) + f"#define IS_BARE {int(target.is_bare)}\n"
+    counts += _ffi_names(c_interface.name) * target.is_bare
+    texts = kernels | {"counts.inc": counts, "model.h": header}
     texts |= {
         "model.inc": entry.source(),
         "forwarders.inc": c_interface.forwarders(),
@@ -63,6 +67,12 @@ def link(
             return toolchain.archive(folder / "entry.c", target.platform.triple, list(kernels)).read_bytes(), header
         shared = _shared_library(folder, list(kernels), target, name, c_interface.name)
     return library.seal(library.with_loaded_digest(shared), manifest), header
+
+
+def _ffi_names(prefix: str) -> str:
+    """Gives ffi.c's functions the model's prefix, so that two archives link together."""
+    names = dict.fromkeys(re.findall(r"__tvm_ffi_(\w+)", Path(__file__).with_name("ffi.c").read_text("utf-8")))
+    return "".join(f"#define __tvm_ffi_{name} tvm_rnn_{prefix}_ffi_{name}\n" for name in names)
 
 
 def _shared_library(folder: Path, kernels: list[str], target: Target, name: str, prefix: str) -> bytes:
