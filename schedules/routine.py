@@ -17,6 +17,7 @@ from tvm_rnn.schedules.expansion import expand
 
 Index: TypeAlias = int | Expr
 ALIGNMENT = 64  # a cache line
+SMALL_ALIGNMENT = 16  # a vector, which is enough where memory is scarce
 
 
 def ceil_div(size: Index, part: Index) -> Index:

@@ -1,11 +1,12 @@
-"""Decides where every buffer lives: with the caller, among the constants, or in a reused slot of the workspace."""
+"""Decides where every buffer lives: with the caller, among the constants, or in the workspace."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_rnn.compiler.kernels import Invocation
 from tvm_rnn.compiler.program import Begin, Buffer, OperatorCall, Program, Repeat, State, Statement, Update, View
-from tvm_rnn.model.sizes import equals, mentions, typical
+from tvm_rnn.compiler.workspace import Workspace, in_slots, packed
+from tvm_rnn.model.sizes import equals, mentions, simplified
 from tvm_rnn.ops.deferred import Deferred
 from tvm_rnn.ops.parameters import Parameters
 from tvm_rnn.schedules.routine import Arena
@@ -17,8 +18,8 @@ Variants = Sequence[Mapping[Statement, Invocation]]
 @dataclass
 class Placement:
     places: dict[Item, tuple[str, int]] = field(default_factory=dict)  # (area, index or offset)
-    slots: list[list[Buffer]] = field(default_factory=list)  # each as large as the largest buffer that uses it
-    stand_ins: dict[int, int] = field(default_factory=dict)  # the slot that replaces an input that may be absent
+    workspace: Workspace = field(default_factory=Workspace)  # which has the offsets in that area
+    stand_ins: list[int] = field(default_factory=list)  # the inputs that have room there, as they may be absent
     skippable: dict[Buffer, int] = field(default_factory=dict)  # outputs whose statements serve nothing else
     starting: set[Statement] = field(default_factory=set)  # those that serve only the states' initial values
     data: bytearray = field(default_factory=bytearray)
@@ -31,14 +32,14 @@ class Placement:
         return sum(part.size for part in self.swapped.values())
 
 
-def plan(program: Program, variants: Variants, optional: Iterable[int], data: bytearray | None = None) -> Placement:
+def plan(
+    program: Program, variants: Variants, optional: Iterable[int], is_small: bool, data: bytearray | None = None
+) -> Placement:
     """The `optional` inputs may be absent. The constants are added to any `data`."""
     placement = Placement({buffer: ("input", index) for index, buffer in enumerate(program.inputs)})
     placement.data = placement.data if data is None else data
     placement.places |= {state: ("state", index) for index, state in enumerate(program.states)}
-    for index in optional:
-        placement.stand_ins[index] = len(placement.slots)
-        placement.slots.append([program.inputs[index]])
+    placement.stand_ins = list(optional)
     uses = _uses(program.statements, variants, set())
     updates = [view for statement in program.walk() if isinstance(statement, Update) for view in statement.reads]
     uses.append(list(_buffers([*(output.view for output in program.outputs.values()), *updates])))
@@ -46,7 +47,7 @@ def plan(program: Program, variants: Variants, optional: Iterable[int], data: by
     for index, (_, view, size, *_) in enumerate(program.outputs.values()):
         if equals(view.offset, 0) and equals(size, view.buffer.bytes):
             placement.places.setdefault(view.buffer, ("output", index))
-    _share_slots(placement, uses)
+    _lay_out(placement, program, uses, is_small)
     placement.skippable = _skippable(program, placement)
     placement.starting = _starting(program)
     return placement
@@ -90,28 +91,14 @@ def _uses(statements: Sequence[Statement], variants: Variants, seen: set[Item]) 
     return uses
 
 
-def _share_slots(placement: Placement, uses: Sequence[Sequence[Item]]) -> None:
-    last_use = {item: position for position, used in enumerate(uses) for item in used}
-    free: list[int] = []
-    for position, used in enumerate(uses):
-        buffers = [item for item in dict.fromkeys(used) if isinstance(item, Buffer)]
-        for buffer in buffers:
-            if buffer not in placement.places:
-                placement.places[buffer] = "slot", _take_slot(placement.slots, free, buffer)
-        places = [placement.places[buffer] for buffer in buffers if last_use[buffer] == position]
-        free += [slot for area, slot in places if area == "slot"]
-
-
-def _take_slot(slots: list[list[Buffer]], free: list[int], buffer: Buffer) -> int:
-    """The free slot that is nearest in size."""
-    if not free:
-        free.append(len(slots))
-        slots.append([])
-    size = typical(buffer.bytes)
-    slot = min(free, key=lambda slot: abs(max((typical(other.bytes) for other in slots[slot]), default=0) - size))
-    free.remove(slot)
-    slots[slot].append(buffer)
-    return slot
+def _lay_out(placement: Placement, program: Program, uses: Sequence[Sequence[Item]], is_small: bool) -> None:
+    """Gives the workspace to the stand-ins, which are filled first, and to the buffers that have no other place."""
+    stand_ins = [program.inputs[index] for index in placement.stand_ins]
+    left = [item for used in uses for item in used if isinstance(item, Buffer) and item not in placement.places]
+    placement.places |= dict.fromkeys(left, ("workspace", 0))
+    sizes = {buffer: simplified(program.most(buffer.bytes)) for buffer in (*stand_ins, *left)}
+    own = [stand_ins, *([item for item in used if isinstance(item, Buffer) and item in sizes] for used in uses)]
+    placement.workspace = packed(own, sizes) if is_small else in_slots([*own, stand_ins], sizes)
 
 
 def _skippable(program: Program, placement: Placement) -> dict[Buffer, int]:

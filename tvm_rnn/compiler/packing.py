@@ -45,7 +45,7 @@ def packing_of(pool: Pool, placement: memory.Placement, options: Options) -> Pac
     pasting.expand_concats(graph)
     program, plainest = lower(graph), [options.target, *options.fallbacks][-1]
     (scheduled,) = kernels.schedule(program, replace(options, target=plainest, fallbacks=(), keep_fp32=[]), ())
-    own = memory.plan(program, [scheduled.invocations], (), placement.data)
+    own = memory.plan(program, [scheduled.invocations], (), plainest.machine.is_small, placement.data)
     return Packing(program, scheduled, own, pool.flat.size, list(parts), [message for _, message in pool.checks])
 
 

@@ -98,7 +98,7 @@ static const unsigned char manifest[] = {
 };
 
 // The generated part. It defines:
-//   place     checks the dimensions, and gives the offset of each slot in the workspace, then its size
+//   place     checks the dimensions, and gives the SLOTS offsets in the workspace that depend on them, then its size
 //   describe  gives the shapes of the inputs, outputs and states, and the bytes of each state
 //   stand_in  gives the bytes that an output takes after the workspace's slots when its pointer is NULL
 //   bound     gives the capacity of an output whose length depends on values

@@ -10,6 +10,7 @@ from tvm_rnn.compiler.linking import c_text
 from tvm_rnn.compiler.linking.interface import Interface, null_codes
 from tvm_rnn.compiler.memory import Item, Placement
 from tvm_rnn.compiler.program import Begin, Buffer, Choose, Copy, Learn, Repeat, Require, State, Statement, Update, View
+from tvm_rnn.compiler.workspace import End
 from tvm_rnn.model.packed import Offsets
 from tvm_rnn.model.sizes import mentions
 from tvm_rnn.model.tensor import Requirement
@@ -20,7 +21,6 @@ from tvm_rnn.target import cores
 
 _BIG = 1 << 128  # on aarch64, the third word of features is `has_big_core` in processor.c
 _AREAS = {
-    "slot": "workspace + offset[{}]",
     "constant": "(char *)constants + {}",
     "weights": "(char *)weights + {}",
     "input": "input[{}]",
@@ -51,7 +51,7 @@ class Entry:
             "INPUTS": len(self.program.inputs),
             "OUTPUTS": len(self.outputs),
             "STATES": len(self.program.states),
-            "SLOTS": len(self.placement.slots),
+            "SLOTS": len(self.placement.workspace.levels),
             "SHAPE_VALUES": sum(map(len, self.shapes)),
             "STREAMS": int(not self.program.facts.get("stream_refusal")),
             "OWES": int(bool(framing and framing.owes)),
@@ -114,7 +114,16 @@ class Entry:
         area, number = self.placement.places[item]
         if isinstance(item, State):
             return f"{'state' if item.in_place else 'resume'} ? (char *)state[{number}] : {self._address(item.initial)}"
-        return _AREAS[area].format(number)
+        return self._in_workspace(item) if area == "workspace" else _AREAS[area].format(number)
+
+    def _in_workspace(self, item: Item) -> str:
+        assert isinstance(item, Buffer)
+        return f"workspace + {self._end(End(self.placement.workspace.offsets[item]))}"
+
+    def _end(self, end: End) -> str:
+        start, level = end.offset
+        free = "" if end.size is None else f" + aligned(larger({self._size(end.size.key)}, 0))"
+        return (self._size(start) if level is None else f"offset[{level}] + {self._size(start)}") + free
 
     def _address(self, view: View) -> str:
         return f"(char *)({self._start(view.buffer)}) + {self._size(view.offset)}"
@@ -132,12 +141,9 @@ class Entry:
         buffers = [item for item in self.placement.places if isinstance(item, Buffer)]
         for size in dict.fromkeys(self._most(buffer.bytes) for buffer in buffers):
             yield f"if ({size} > {8 * limits.TENSOR_ELEMENTS} || !is_addressable({size})) return TOO_LARGE;"
-        yield "offset[0] = 0;"
-        for number, slot in enumerate(self.placement.slots):
-            size = "0"
-            for candidate in dict.fromkeys(self._most(buffer.bytes) for buffer in slot):
-                size = f"larger({size}, {candidate})"
-            yield f"offset[{number + 1}] = offset[{number}] + aligned({size});"
+        workspace = self.placement.workspace
+        for number, ends in enumerate([*workspace.levels, [End(workspace.size)]]):
+            yield f"offset[{number}] = {reduce('larger({}, {})'.format, map(self._end, ends))};"
         yield "return is_addressable(offset[SLOTS]) ? OK : TOO_LARGE;"
 
     def _describe(self) -> Iterator[str]:
@@ -176,7 +182,7 @@ class Entry:
         yield "__attribute__((unused)) const void *update[STATES + 1] = {0};"
         for number, (spec, buffer) in enumerate(zip(self.graph.inputs, self.program.inputs, strict=True)):
             if number in self.placement.stand_ins:
-                area = f"workspace + offset[{self.placement.stand_ins[number]}], {self._size(buffer.bytes)}"
+                area = f"{self._in_workspace(buffer)}, {self._size(buffer.bytes)}"
                 fill = self._size(spec.fill)
                 filler = "one_sequence" if isinstance(spec, Offsets) else "filled"
                 stand_in = f"zeros({area})" if fill == "0" else f"{filler}({area}, {fill})"

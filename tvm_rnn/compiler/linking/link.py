@@ -31,7 +31,8 @@ def link(
 ) -> tuple[bytes, str]:
     """The bytes of a library with the file name `name`, and the text of its header."""
     optional = [index for index, spec in enumerate(manifest["inputs"]) if spec["optional"] or spec["state"]]
-    placement = memory.plan(interface.program, [variant.invocations for variant in variants], optional)
+    invocations = [variant.invocations for variant in variants]
+    placement = memory.plan(interface.program, invocations, optional, options.target.machine.is_small)
     pool = interface.program.graph.pool
     if packing := pool and packing_of(pool, placement, options):
         manifest = manifest | {"parameters": manifest["parameters"] | {"refusals": packing.messages}}
