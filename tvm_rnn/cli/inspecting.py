@@ -32,7 +32,7 @@ def inspect(file: str, **options: Any) -> Report:
             *table(listed, "  "),
         ]
     refusal = filter(None, [manifest["stream_refusal"]])
-    lines += [*layer_lines(manifest), *stream_lines(manifest), *refusal]
+    lines += [*layer_lines(manifest), *stream_lines(manifest), *refusal, *memory_lines(manifest)]
     return Report(manifest, lines, notes=manifest.get("notes", []))
 
 
@@ -67,6 +67,24 @@ def stream_lines(manifest: dict[str, Any]) -> list[str]:
     return []
 
 
+def memory_lines(manifest: dict[str, Any]) -> list[str]:
+    """Only a microcontroller's archive records them."""
+    if not (memory := manifest.get("memory")):
+        return []
+
+    def total(key: str, *parts: str) -> str:
+        return f"{memory[key]:,} bytes = " + " + ".join(f"{memory[part]:,} {part}" for part in parts)
+
+    call = ", ".join(f"{name}={size}" for name, size in memory["dims"].items())
+    lines = [
+        f"flash: {total('flash', 'code', 'weights')}",
+        f"RAM: {total('ram', 'workspace', 'state', 'stack')}" + f", for a call with {call}" * bool(call),
+    ]
+    if "packed" in memory:
+        lines.append(f"RAM to swap: {memory['packed']:,} bytes a set, and {memory['pack_workspace']:,} while packing")
+    return lines
+
+
 def _manifest_of_model(file: str, target: Any, log: Any, size: float, **given: Any) -> dict[str, Any]:
     """What `build` would record. The compiler is imported only here, as a board may not have it."""
     from tvm_rnn import frontends
@@ -74,5 +92,4 @@ def _manifest_of_model(file: str, target: Any, log: Any, size: float, **given: A
 
     model = frontends.read(file, size)
     checked = options.checked_options(options.choose_targets(target, None), **given)
-    with pipeline.explained(model, checked):
-        return pipeline.prepare(model, checked, log).manifest
+    return pipeline.manifest_of(model, checked, log)

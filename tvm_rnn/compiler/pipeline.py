@@ -18,6 +18,7 @@ from tvm_rnn.compiler.tracing import program_of
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.model.refusals import FreeSizeError
 from tvm_rnn.model.source import Model, in_turn
+from tvm_rnn.runtime.library import read
 from tvm_rnn.schedules.weights.formats import FP32, INT8, PRECISIONS
 from tvm_rnn.support import arguments, files
 
@@ -62,12 +63,26 @@ def build(
         chosen, precision, threads, shapes, outputs, keep_fp32, values, stream, carry, any_chunk, swappable
     )
     if not is_archive(library.name) and not options.target.platform.page_size:
-        raise mismatch(f"the path of a library for {options.target.os}", "an archive, such as model.a", repr(str(path)))
+        system = (
+            f"{options.target.core}, which loads no shared library" if options.target.is_bare else options.target.os
+        )
+        raise mismatch(f"the path of a library for {system}", "an archive, such as model.a", repr(str(path)))
     with explained(model, options):
         prepared = prepare(model, options, log)
         code, header = link(library.name, *prepared, options)
     files.replace_files({library.with_suffix(".h"): header.encode(), library: code})
     return library
+
+
+def manifest_of(model: Model, options: Options, log: str | PathLike[str] | None) -> dict[str, Any]:
+    """What `build` would record. Only machine code tells what a microcontroller needs, so that is built."""
+    with explained(model, options):
+        prepared = prepare(model, options, log)
+        if not options.target.is_bare:
+            return prepared.manifest
+        with files.scratch_folder() as folder:
+            (path := folder / "model.a").write_bytes(link(path.name, *prepared, options)[0])
+            return read(path).manifest
 
 
 def destination(path: str | PathLike[str]) -> Path:

@@ -12,7 +12,7 @@ class Microcontroller(NamedTuple):
 
     @property
     def triple(self) -> str:
-        return f"{self.instruction_set}-none-eabihf"
+        return f"{self.instruction_set}-unknown-none-eabihf"  # TVM does not fill in the vendor
 
 
 _HELIUM = Microcontroller("thumbv8.1m.main", "fp-armv8-fullfp16-d16", frozenset({"fp-armv8d16sp", "v8m", "mve.fp"}))

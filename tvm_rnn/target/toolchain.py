@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tvm_rnn.errors import Error
 from tvm_rnn.support.cache import cached
+from tvm_rnn.target.microcontrollers import MICROCONTROLLERS
 from tvm_rnn.target.platforms import may_meet_cortex_a53
 
 _MACHINES = {"aarch64": "aarch64linux", "armv7": "armelf_linux_eabi", "x86_64": "elf_x86_64"}  # as lld names them
@@ -31,21 +32,24 @@ def zig(*arguments: str | Path, folder: Path) -> None:
         raise Error(f"zig {arguments[0]} failed: {done.stderr.strip() or signal.strsignal(abs(done.returncode))}")
 
 
-def _objects(source: Path, triple: str, others: Sequence[str]) -> list[Path]:
-    """Of a C file that uses no C library, and any `others` beside it in C or assembly.
-
-    The file may include tvm/ffi/c_api.h. Every path is relative, so none ends up in the result.
-    """
+def _compiler(triple: str) -> list[str]:
+    """For C that uses no C library. It may include tvm/ffi/c_api.h."""
     includes = package_folder("ziglang") / "lib/include", package_folder("tvm_ffi") / "include"
-    flags = "-std=c23 -O1 -fPIC -ffreestanding -fbuiltin -nostdinc -fno-stack-protector -fno-ident -Wall -Werror"
+    flags = "-std=c23 -ffreestanding -fbuiltin -nostdinc -fno-stack-protector -fno-ident -Wall -Werror"
+    flags += " -Wno-unused-command-line-argument"
+    return ["clang", f"--target={triple}", *flags.split(), *(f"-isystem{folder}" for folder in includes)]
+
+
+def _objects(source: Path, triple: str, others: Sequence[str]) -> list[Path]:
+    """Of a C file, and any `others` beside it in C or assembly. Every path is relative, so none ends up in them."""
+    flags = "-O1 -fPIC"
     flags += " -mcpu=generic" * ("apple" in triple)  # clang would assume the processors that Apple still sells
     flags += " -mfpu=vfpv3-d16" * triple.startswith("armv7")  # the C runs before it knows that there is NEON
     flags += " -fno-pic -ffunction-sections -fdata-sections" * ("-none-" in triple)
     flags += " -mfpu=fpv4-sp-d16" * triple.startswith("thumbv7em")
     flags += " -mfpu=fpv5-sp-d16" * triple.startswith("thumbv8")
     flags += " -mfix-cortex-a53-835769" * may_meet_cortex_a53(triple)
-    compiler = ["clang", f"--target={triple}", *flags.split(), *(f"-isystem{folder}" for folder in includes)]
-    zig(*compiler, "-Wno-unused-command-line-argument", "-c", source.name, *others, folder=source.parent)
+    zig(*_compiler(triple), *flags.split(), "-c", source.name, *others, folder=source.parent)
     return [Path(name).with_suffix(".o") for name in (source.name, *others)]
 
 
@@ -93,17 +97,57 @@ def cached_program(source: Path, target: str) -> Path:
 
 
 def archive(source: Path, triple: str, others: Sequence[str]) -> Path:
-    library, kind = source.with_suffix(".a"), "darwin" if "apple" in triple else "gnu"
-    zig("ar", f"--format={kind}", "rcsD", library.name, *_objects(source, triple, others), folder=source.parent)
+    return archive_of([source.parent / name for name in _objects(source, triple, others)], triple)
+
+
+def archive_of(objects: Sequence[Path], triple: str) -> Path:
+    library, kind = objects[0].with_suffix(".a"), "darwin" if "apple" in triple else "gnu"
+    zig("ar", f"--format={kind}", "rcsD", library.name, *(path.name for path in objects), folder=library.parent)
     return library
+
+
+def _bare_compiler(core: str) -> list[str]:
+    return [*_compiler(MICROCONTROLLERS[core].triple), f"-mcpu={core}", f"-mfpu={MICROCONTROLLERS[core].fpu}"]
+
+
+def bare_assembly(source: Path, core: str) -> str:
+    """Of a C file, for a microcontroller."""
+    flags = "-Os -fomit-frame-pointer -fno-vectorize -fno-slp-vectorize -fno-addrsig -fno-verbose-asm -S"
+    zig(*_bare_compiler(core), *flags.split(), source.name, folder=source.parent)
+    return source.with_suffix(".s").read_text("utf-8")
+
+
+def assembled(source: Path, core: str) -> Path:
+    zig(*_bare_compiler(core), "-c", source.name, folder=source.parent)
+    return source.with_suffix(".o")
+
+
+def unrolled_ir(source: Path) -> str:
+    """LLVM's IR of a C file, with every call inlined and every loop of known length unrolled.
+
+    It is for a 64-bit processor, so that no integer changes its width.
+    """
+    flags = "-O2 -w -fno-vectorize -fno-slp-vectorize -fno-jump-tables -fno-discard-value-names -S -emit-llvm"
+    flags += "".join(f" -mllvm -{name}=10000000" for name in ("inline-threshold", "unroll-threshold"))
+    zig(*_compiler("aarch64-linux-gnu"), *flags.split(), source.name, folder=source.parent)
+    return source.with_suffix(".ll").read_text("utf-8")
 
 
 def helpers(target: str) -> Path:
     """zig's archive of the functions that LLVM calls where 32-bit ARM has no instruction, as for 64-bit division."""
-    options = f"-target {target} -mcpu generic+v7a+vfp3d16 -OReleaseFast -fno-compiler-rt -fPIC -fstrip"
-    options += " -ffunction-sections -fdata-sections -femit-bin=helpers.a"
+    return _runtime(f"-target {target} -mcpu generic+v7a+vfp3d16 -fPIC -femit-bin=helpers.a") / "helpers.a"
+
+
+def bare_helpers() -> Path:
+    """The same as assembly, for a Cortex-M4, whose instructions every other microcontroller has."""
+    options = "-target thumb-freestanding-eabihf -mcpu cortex_m4+vfp4d16sp -fomit-frame-pointer -fno-unwind-tables"
+    return _runtime(f"{options} -fno-emit-bin -femit-asm=helpers.s") / "helpers.s"
+
+
+def _runtime(options: str) -> Path:
+    options += " -OReleaseFast -fno-compiler-rt -fstrip -ffunction-sections -fdata-sections"
 
     def fill(folder: Path) -> None:
         zig("build-lib", package_folder("ziglang") / "lib/compiler_rt.zig", *options.split(), folder=folder)
 
-    return cached("helpers", options + version("ziglang"), fill) / "helpers.a"
+    return cached("helpers", options + version("ziglang"), fill)

@@ -13,19 +13,27 @@ enum { ALIGNMENT = 64 };
 #define EXPORT __attribute__((visibility("default")))
 #define HIDDEN __attribute__((visibility("hidden")))
 #define HELPER static inline __attribute__((unused))
+#ifndef IS_SIZING
+#define ARITHMETIC HELPER
+#endif
+#if IS_BARE
+#define STORED __attribute__((section(WEIGHTS_SECTION)))  // so that a linker script can move them
+#else
+#define STORED
+#endif
 
 // Sizes saturate instead of overflowing, and are then refused as too large.
-HELPER int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-HELPER int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-HELPER int64_t times(int64_t a, int64_t b) {
+ARITHMETIC int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+ARITHMETIC int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+ARITHMETIC int64_t times(int64_t a, int64_t b) {
   const int64_t most = INT64_C(1) << 48;
   int64_t product;
   return __builtin_mul_overflow(a, b, &product) ? most : smaller(larger(product, -most), most);
 }
-HELPER int64_t floor_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
-HELPER int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
-HELPER int64_t trunc_div(int64_t a, int64_t b) { return b ? a / b : 0; }
-HELPER int64_t trunc_mod(int64_t a, int64_t b) { return b ? a % b : 0; }
+ARITHMETIC int64_t floor_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+ARITHMETIC int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+ARITHMETIC int64_t trunc_div(int64_t a, int64_t b) { return b ? a / b : 0; }
+ARITHMETIC int64_t trunc_mod(int64_t a, int64_t b) { return b ? a % b : 0; }
 HELPER int64_t aligned(int64_t size) { return (size + ALIGNMENT - 1) & -ALIGNMENT; }
 HELPER int is_addressable(int64_t size) { return size < PTRDIFF_MAX - ALIGNMENT; }  // 2 GB on 32-bit ARM
 
@@ -83,11 +91,12 @@ HELPER void share(int64_t threads, int count, Task task) {
   context->parallel_for(context->pool, count, run_task, &task);
 }
 
-__attribute__((unused)) static const _Alignas(ALIGNMENT) unsigned char constants[] = {
+__attribute__((unused)) STORED static const _Alignas(ALIGNMENT) unsigned char constants[] = {
 #embed "constants.bin" clang::offset(1)
 };
 
-// In a section that is loaded, which `strip` leaves alone.
+// In a section that is loaded, which `strip` leaves alone. A microcontroller's is apart, as it must take no flash.
+#if !IS_BARE
 #ifdef __APPLE__
 __attribute__((used, section("__TEXT,__tvm_rnn")))
 #else
@@ -96,6 +105,7 @@ __attribute__((used, retain, section(".tvm_rnn")))
 static const unsigned char manifest[] = {
 #embed "manifest.bin"
 };
+#endif
 
 // The generated part. It defines:
 //   place     checks the dimensions, and gives the SLOTS offsets in the workspace that depend on them, then its size
@@ -215,9 +225,11 @@ static int run_chunk(const int64_t *dim, void **input, void **output, void *stat
 #endif
 #endif
 
+#ifndef IS_SIZING
 #include "forwarders.inc"  // generated: the header's functions
 
 // A microcontroller loads no library, so the emulator's firmware links these. An app's linker drops them.
 #if !IS_ARCHIVE || IS_BARE
 #include "ffi.c"
+#endif
 #endif

@@ -13,7 +13,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-$sound
+$constants
 /* The sizes that may change from call to call. If there are none, pass NULL. */
 typedef struct {
 $dims

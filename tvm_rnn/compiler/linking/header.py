@@ -92,7 +92,7 @@ class CInterface:
         self.parameters = manifest.get("parameters")
         self._weights = c_text.identifiers([*(t["name"] for t in manifest["inputs"]), "weights"])[-1]
 
-    def header(self) -> str:
+    def header(self, constants: str = "") -> str:
         weights = self.parameters and f"  const void *{self._weights}; /* from pack, or NULL for the library's own */"
         return Template(Path(__file__).with_name("header.h").read_text("utf-8")).substitute(
             name=self.name,
@@ -103,7 +103,7 @@ class CInterface:
             dims="\n".join(f"  int64_t {dim};" for dim in self.dims or ["unused"]),
             inputs="\n".join(filter(None, [self._members("inputs", "const "), weights])) or "  const void *unused;",
             outputs=self._members("outputs", ""),
-            sound=self._sound(),
+            constants=self._sound() + constants,
             stream=self._stream(),
             weights=self._swapping(),
         )

@@ -1,6 +1,5 @@
 """Joins a model's kernels, entry points and constants into a shared library or an archive."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from tvm_rnn.compiler import memory
 from tvm_rnn.compiler.kernels import Scheduled
 from tvm_rnn.compiler.linking import c_text, tracks, weights
 from tvm_rnn.compiler.linking.assembly import assembly
+from tvm_rnn.compiler.linking.bare import archive as bare
 from tvm_rnn.compiler.linking.entry import Entry
 from tvm_rnn.compiler.linking.header import CInterface
 from tvm_rnn.compiler.linking.interface import Interface
@@ -37,7 +37,6 @@ def link(
     if packing := pool and packing_of(pool, placement, options):
         manifest = manifest | {"parameters": manifest["parameters"] | {"refusals": packing.messages}}
     c_interface, target = CInterface(Path(name).stem, manifest), options.target
-    manifest = manifest | ({"prefix": c_interface.name} if target.is_bare else {})
     # An archive's kernels are visible to the linker, beside other models'.
     cores = c_text.identifiers(variant.target.core for variant in variants)
     by_prefix = {f"tvm_rnn_{c_interface.name}_{core}_": variant for core, variant in zip(cores, variants, strict=True)}
@@ -47,7 +46,7 @@ def link(
     code = (text for prefix, each in compiled.items() for text in assembly(each.functions, each.target, prefix))
     kernels = {f"kernels{number}.s": text for number, text in enumerate(code)}
     counts = entry.counts(options.threads, is_archive(name)) + f"#define IS_BARE {int(target.is_bare)}\n"
-    counts += _ffi_names(c_interface.name) * target.is_bare
+    counts += bare.definitions(c_interface.name) if target.is_bare else ""
     texts = kernels | {"counts.inc": counts, "model.h": header}
     texts |= {
         "model.inc": entry.source(),
@@ -64,16 +63,12 @@ def link(
     with files.scratch_folder() as folder:
         for file, data in contents.items():
             (folder / file).write_bytes(data)
+        if target.is_bare:
+            return bare.archive(folder, list(kernels), target, c_interface, manifest)
         if is_archive(name):
             return toolchain.archive(folder / "entry.c", target.platform.triple, list(kernels)).read_bytes(), header
         shared = _shared_library(folder, list(kernels), target, name, c_interface.name)
     return library.seal(library.with_loaded_digest(shared), manifest), header
-
-
-def _ffi_names(prefix: str) -> str:
-    """Gives ffi.c's functions the model's prefix, so that two archives link together."""
-    names = dict.fromkeys(re.findall(r"__tvm_ffi_(\w+)", Path(__file__).with_name("ffi.c").read_text("utf-8")))
-    return "".join(f"#define __tvm_ffi_{name} tvm_rnn_{prefix}_ffi_{name}\n" for name in names)
 
 
 def _shared_library(folder: Path, kernels: list[str], target: Target, name: str, prefix: str) -> bytes:

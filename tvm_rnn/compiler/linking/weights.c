@@ -1,6 +1,6 @@
 // Other weights than the library's own. A set is a stamp, and then what the kernels read, each on a cache line.
 
-static const _Alignas(ALIGNMENT) unsigned char own_weights[] = {
+STORED static const _Alignas(ALIGNMENT) unsigned char own_weights[] = {
 #embed "weights.bin" clang::offset(1)
 };
 
