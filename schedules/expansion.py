@@ -83,7 +83,8 @@ def _without_division(reciprocal: Callable[[Keep, Expr], Expr], keep: Keep, call
         value = approximations.tanh_by_reciprocal(keep, call.args[0], scale, reciprocal)
         return value + offset if offset else value
     if _name(call) == "logistic":
-        return reciprocal(keep, approximations.exp(keep, -call.args[0]) + 1)
+        exponent = tirx.min(-call.args[0], approximations.like(call, 87.9))  # from here on, the result is a denormal
+        return reciprocal(keep, approximations.exp(keep, exponent) + 1)
     return call
 
 

@@ -1,10 +1,10 @@
 """Turns a scheduled tensor expression into a function of plain pointers and integers."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
@@ -37,6 +37,33 @@ def flattened(statement: tirx.Stmt) -> Iterator[tirx.Stmt]:
             yield from flattened(part)
     else:
         yield statement
+
+
+def between_loops(body: tirx.Stmt, rewrite: Callable[[list[tirx.Stmt]], list[tirx.Stmt]]) -> tirx.Stmt:
+    """Rewrites each run of statements that has no loop among them."""
+    result: list[tirx.Stmt] = []
+    for are_loops, group in groupby(flattened(body), lambda statement: isinstance(statement, tirx.For)):
+        if are_loops:
+            result += [tirx.For(f.loop_var, f.min, f.extent, f.kind, between_loops(f.body, rewrite)) for f in group]
+        else:
+            result += rewrite(list(group))
+    return tirx.stmt_seq(*result)
+
+
+class Location(NamedTuple):
+    buffer: tirx.Var
+    base: Expr  # in elements, as is the offset
+    offset: int
+
+
+def elements(buffer: tirx.Var, position: Expr) -> tuple[Location, int]:
+    """The first element of an access, and how many it has."""
+    start, count = (position.base, int(position.lanes)) if isinstance(position, tirx.Ramp) else (position, 1)
+    if isinstance(start, tirx.IntImm):
+        return Location(buffer, tirx.const(0, start.ty.dtype), int(start)), count
+    if isinstance(start, tirx.Add) and isinstance(start.b, tirx.IntImm):
+        return Location(buffer, start.a, int(start.b)), count
+    return Location(buffer, start, 0), count
 
 
 def is_zero(node: Expr) -> bool:
@@ -143,7 +170,7 @@ def lower(
 
 
 def _window(buffer: tirx.Var, outer_bytes: Sequence[int]) -> tirx.Var:
-    shape, size = [int(extent) for extent in buffer.shape], np.dtype(str(buffer.dtype)).itemsize
+    shape, size = [int(extent) for extent in buffer.shape], tvm.DataType(str(buffer.dtype)).itemsize
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(outer_bytes), len(shape))]
     strides = [tirx.const(stride, "int64") for stride in (*(count // size for count in outer_bytes), *dense)]
     return tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, strides=strides, layout=None)

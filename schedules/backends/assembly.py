@@ -7,12 +7,14 @@ from tvm import tirx
 from tvm.ir import Call, Expr, PointerType
 
 _ASSEMBLY = "tvm_rnn_asm_"
+_NEW_LINE = r"\0A\09"
 
 
 def assembly(result: str, text: str, constraints: str, *operands: Expr) -> Expr:
     """One instruction, which LLVM gives registers to but leaves in its place among its kind.
 
-    TIR has no inline assembly, so this calls a wrapper, whose name says all that `wrappers` needs to write it.
+    TIR has no inline assembly, so this calls a wrapper, whose name says all that `wrappers` needs to write it. Several
+    outputs are the lanes of the result.
     """
     return tirx.call_extern(result, _ASSEMBLY + f"{text}|{constraints}".encode().hex() + f"_{result}", *operands)
 
@@ -34,9 +36,24 @@ def _wrapper(name: str, call: Call) -> str:
     text, constraints = bytes.fromhex(name.removeprefix(_ASSEMBLY).partition("_")[0]).decode().split("|")
     result = _llvm_type(call)
     operands = ", ".join(f"{_llvm_type(operand)} %a{number}" for number, operand in enumerate(call.args[1:]))
-    run = f'call {result} asm sideeffect "{text}", "{constraints}"({operands})'
-    body = f"{run}\n ret void" if result == "void" else f"%result = {run}\n ret {result} %result"
+    run = f'asm sideeffect "{text.replace("; ", _NEW_LINE)}", "{constraints}"({operands})'
+    if (outputs := constraints.count("=")) > 1:
+        body = _gathering(run, result, outputs)
+    elif outputs:
+        body = f"%result = call {result} {run}\n ret {result} %result"
+    else:
+        body = f"call void {run}\n ret void"
     return f"define {result} @{name}({operands}) alwaysinline {{\n {body}\n}}\n"
+
+
+def _gathering(run: str, vector: str, lanes: int) -> str:
+    element = vector.split()[-1].removesuffix(">")
+    outputs = "{" + ", ".join([element] * lanes) + "}"
+    lines = [f"%outputs = call {outputs} {run}", f"%v0 = freeze {vector} poison"]
+    for lane in range(lanes):
+        lines.append(f"%e{lane} = extractvalue {outputs} %outputs, {lane}")
+        lines.append(f"%v{lane + 1} = insertelement {vector} %v{lane}, {element} %e{lane}, i32 {lane}")
+    return "\n ".join([*lines, f"ret {vector} %v{lanes}"])
 
 
 def _llvm_type(value: Expr) -> str:

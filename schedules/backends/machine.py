@@ -30,6 +30,7 @@ class Machine(ABC):
     orders_instructions: ClassVar[bool] = False  # whether `ordered` does anything, or leaves that to LLVM
     multiplies_by_lane: ClassVar[bool] = False  # then a constant factor needs no register of its own
     slots_per_byte: ClassVar[float] = 0  # the multiplications that it could issue while a byte comes from memory
+    slots_per_panel: ClassVar[float] = 0  # that a step of a tile spends on the pointer of each panel after its first
     divides: ClassVar[bool] = True  # whether it can divide vectors
     is_small: ClassVar[bool] = False  # whether memory, for code and for data, is scarcer than time
 
@@ -65,6 +66,10 @@ class Machine(ABC):
         """
         return max(arithmetic, 4 if family.instruction else 8) + (loads + rows / 2) / 2 + 0.25
 
+    def spare_registers(self, family: "Family") -> float:
+        """An in-order core loads further ahead, and products that take several instructions need room between them."""
+        return 2 * (self.in_order + family.cost.each_row + family.cost.each_vector)
+
     def prefetch(self, base: Expr, offset: int) -> tirx.Stmt:
         for_reading, into_every_cache, of_data = 0, 3, 1
         address = tirx.handle_add_byte_offset(base, offset)
@@ -77,6 +82,10 @@ class Machine(ABC):
 
         `roles` says which buffers hold `factors` or `vectors`, and which the `biases` that start several sums.
         """
+        return function
+
+    def finished(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        """Any function of a library, as LLVM is to get it."""
         return function
 
 

@@ -14,6 +14,7 @@ from tvm_rnn.schedules.weights.formats import block_size
 from tvm_rnn.schedules.weights.packing import Panel
 
 _EXTREMES = 8  # bytes
+_SMALL_UNROLL = 8  # values, where flash is scarce. Every block is a multiple of it.
 
 
 class Conversion(NamedTuple):
@@ -88,9 +89,11 @@ def _function(conversion: Conversion) -> tirx.PrimFunc:
     else:
         tensors = list(linear.halve(x))
     schedule = schedule_of([x, *tensors])
-    schedule.vectorize(schedule.get_loops("values")[-1])
+    values = schedule.get_loops("values")[-1]
+    schedule.vectorize(schedule.split(values, [None, _SMALL_UNROLL])[1] if machine.is_small else values)
     for name, extent in (reductions | ({"correction": size} if family.weight_offset else {})).items():
-        schedule.unroll(_in_vectors(schedule, name, math.gcd(extent, machine.lanes)))
+        vectors = _in_vectors(schedule, name, math.gcd(extent, machine.lanes))
+        schedule.unroll(schedule.split(vectors, [None, 2])[1] if machine.is_small else vectors)
     return lower(schedule.mod["main"], machine)
 
 

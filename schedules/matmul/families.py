@@ -6,15 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import te
+from tvm import DataType, te
 from tvm.ir import Expr
 
 from tvm_rnn.ops import linear
 from tvm_rnn.schedules.backends import armv7, neon, x86
 from tvm_rnn.schedules.backends.arm.instructions import halves_apart
+from tvm_rnn.schedules.backends.cortex_m import helium, scalar
 from tvm_rnn.schedules.backends.machine import Machine
 from tvm_rnn.schedules.routine import round_up
 from tvm_rnn.schedules.weights.formats import FP16, FP32, INT8, Format
+
+_TINY_IN_FLASH = 256  # weights. Converting their inputs would take more code than float32 takes bytes.
 
 
 class StepCounts(NamedTuple):
@@ -41,6 +44,7 @@ class Family:
     instruction: Callable[..., Expr] | None = None  # for the plain loop's DOT. LLVM finds the others.
     # The same for any two int8 values, where `instruction` adds two products in 16 bits.
     exact: Callable[..., Expr] | None = None
+    gather: Callable[..., Expr] | None = None  # makes a step's `x` of the inputs that a pruned matrix keeps
     packing: Callable[[np.ndarray], np.ndarray] | None = None  # rearranges a step's weights for the instruction
     weight_offset: int = 0
     bounded_together: int = 1  # neighbouring inputs whose magnitudes must sum to at most 128
@@ -52,8 +56,25 @@ class Family:
     cost: StepCounts = StepCounts()  # noqa: RUF009
 
     @property
+    def weight_bytes(self) -> int:
+        """Of one column's step."""
+        return int(DataType(self.weight).itemsize)
+
+    @property
+    def sums_across(self) -> bool:
+        """Whether a step is a whole vector of one column, so that each sum is a scalar."""
+        return bool(DataType(self.weight).lanes > 1)
+
+    def words(self, values: np.ndarray) -> np.ndarray:
+        """Stored weights, with a last axis for the words of each step."""
+        element, _, lanes = self.weight.partition("x")
+        return values.view(element).reshape(
+            *values.shape[:-1], values.shape[-1] // self.values_per_step, int(lanes or 1)
+        )
+
+    @property
     def values_per_step(self) -> int:
-        return np.dtype(self.weight).itemsize if self.instruction else 1
+        return self.weight_bytes if self.instruction else 1
 
     @property
     def has_blocks(self) -> bool:
@@ -62,7 +83,7 @@ class Family:
     @property
     def x_bytes(self) -> int:
         """Of one step."""
-        return np.dtype(self.weight if self.instruction else self.x).itemsize
+        return self.weight_bytes if self.instruction else np.dtype(self.x).itemsize
 
     def sum_registers(self, rows: int, vectors: int) -> int:
         sums = round_up(rows, self.rows) * vectors
@@ -72,6 +93,15 @@ class Family:
 FLOAT32 = Family("float32", FP32, None, "float32", "float32", linear.float_product)
 _FP16 = replace(FLOAT32, format=FP16, weight="float16")
 _INT8 = Family("", INT8, None, "int32", "int32", linear.quantized_product, convert=linear.quantize, partial_registers=1)
+_HALF = replace(
+    _FP16,
+    x="float16",
+    plain_loop=linear.half_product,
+    convert=linear.halve,
+    columns=2,
+    partial_registers=0.5,
+    cost=StepCounts(each_sum=0.5),
+)
 _UNSIGNED = replace(_INT8, packing=x86.unsigned, weight_offset=x86.UNSIGNED_OFFSET)
 
 _WIDENING = replace(_INT8, x="int16", packing=halves_apart, cost=StepCounts(each_sum=3, each_row=2))
@@ -84,21 +114,14 @@ def _in_16_bits(family: Family, instruction: Callable[..., Expr], needs: str, **
 
 FAMILIES = (
     replace(FLOAT32, name="vmla", needs="neon32"),
+    replace(FLOAT32, name="vfma", needs="helium"),
     FLOAT32,
-    replace(
-        _FP16,
-        name="half",
-        needs="fullfp16",
-        x="float16",
-        plain_loop=linear.half_product,
-        convert=linear.halve,
-        columns=2,
-        partial_registers=0.5,
-        cost=StepCounts(each_sum=0.5),
-    ),
+    replace(_HALF, name="half", needs="fullfp16"),
+    replace(_HALF, name="vfma.f16", needs="helium"),
     replace(_FP16, name="fcvtl", needs="neon", tiny=4096, cost=StepCounts(each_vector=1)),
     # LLVM would take a register of halves apart there, but not one of integers.
     replace(_FP16, name="vcvt", needs="neon32", weight="int16", tiny=4096, cost=StepCounts(each_vector=1)),
+    replace(_FP16, name="vcvtb", needs="dsp", cost=StepCounts(each_vector=1)),
     replace(_FP16, name="vcvtph2ps"),
     replace(
         _INT8,
@@ -115,6 +138,17 @@ FAMILIES = (
     _in_16_bits(_WIDENING, neon.smlal, "neon", is_shareable=False),
     _in_16_bits(_INT8, neon.smull, "neon", cost=StepCounts(each_sum=4, each_row=1)),
     _in_16_bits(_WIDENING, armv7.vmlal, "neon32"),
+    replace(
+        _INT8,
+        name="vmladava",
+        needs="helium",
+        x="int32x4",
+        weight="int32x4",
+        instruction=helium.vmladava,
+        gather=helium.gather,
+        cost=StepCounts(each_sum=4, each_vector=3),
+    ),
+    replace(_INT8, name="smlad", needs="dsp", instruction=scalar.smlad, cost=StepCounts(2, 1, 2)),
     replace(_UNSIGNED, name="vpdpbusd", needs="vnni", instruction=x86.vpdpbusd),
     _in_16_bits(_UNSIGNED, x86.vpmaddubsw, "avx2", bounded_together=2),
     replace(_INT8, name="shifts", instruction=x86.plain_dot),
@@ -164,4 +198,5 @@ def choose_family(
     if format.has_row_scales and best.instruction and (grid or not is_bounded):
         scales = {"row_scales": 1 + has_free_zero, "format": replace(INT8, has_row_scales=True)}
         best = replace(best, plain_loop=linear.row_scaled_product, partial_registers=0, **scales)  # type: ignore[arg-type]
-    return choose_family(machine, FP32, size, rows) if best.format != FP32 and size <= best.tiny else best
+    tiny = _TINY_IN_FLASH if machine.is_small else best.tiny
+    return choose_family(machine, FP32, size, rows) if best.format != FP32 and size <= tiny else best

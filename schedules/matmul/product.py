@@ -15,6 +15,7 @@ from tvm_rnn.schedules.matmul.families import choose_family
 from tvm_rnn.schedules.matmul.tiles import Tile, tile_function
 from tvm_rnn.schedules.matmul.tiling import Shape, choose_tiling
 from tvm_rnn.schedules.routine import (
+    ALIGNMENT,
     Arena,
     Functions,
     Index,
@@ -87,8 +88,9 @@ class Product:
             self.tiling = choose_tiling(name, settings, family, shape)
         self.heights = self.tiling.heights(rows)
         self.panels = ceil_div(vectors, self.tiling.vectors)
-        block = block_size(depth) // family.values_per_step if family.has_blocks else self.tiling.unroll
-        self.panel = Panel(family, self.tiling.vectors * self.lanes, ceil_div(depth, family.values_per_step), block)
+        block = ceil_div(block_size(depth), family.values_per_step) if family.has_blocks else self.tiling.unroll
+        steps, alignment = ceil_div(depth, family.values_per_step), 4 * self.lanes if machine.is_small else ALIGNMENT
+        self.panel = Panel(family, self.tiling.vectors * self.lanes, steps, block, alignment)
         stored, panels = (self.strips, 1) if self.strips else (self.panel, self.panels)
         self.width = panels * stored.columns
         self.conversion = Conversion(machine, self.panel, grid) if family.convert or grid else None
@@ -151,6 +153,7 @@ class Product:
             routine.integer(0 if self.tasks == 1 else None),
             routine.integer(),
         )
+        is_backwards = not self.machine.is_small and backwards > 0  # it serves only a large cache
         panel, (own_panels, left_over) = self.panel, divmod(self.panels, self.tasks)
 
         def tiles(height: int, span: int, number: Index, columns: int = panel.columns, first: Index = 0) -> None:
@@ -174,7 +177,7 @@ class Product:
                 if own_panels:
                     whole, left = divmod(own_panels, span := self.tiling.span(height, own_panels))
                     with routine.loop(whole + (left > 0)) as number:
-                        group = routine.let(select(backwards > 0, whole + (left > 0) - 1 - number, number))
+                        group = routine.let(select(is_backwards, whole + (left > 0) - 1 - number, number))
                         with routine.when(group < whole if left else True):
                             tiles(height, span, task * own_panels + group * span)
                         if left:

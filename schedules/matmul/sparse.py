@@ -21,7 +21,7 @@ from tvm_rnn.schedules.matmul.tiling import Shape, Tiling
 from tvm_rnn.schedules.routine import ALIGNMENT, Functions, Index, Pointer, Register, Routine, ceil_div, index, round_up
 from tvm_rnn.schedules.settings import Settings
 from tvm_rnn.schedules.weights.formats import BLOCK, FP32, pad
-from tvm_rnn.schedules.weights.sparsity import BLOCKS, GROUP, Block, Strips
+from tvm_rnn.schedules.weights.sparsity import BLOCKS, GROUP, Block, Strips, group_size
 
 MARK_BYTES = 16  # of scratch for each row: a number, and what keeps the next area aligned
 _WORTH_PREFETCHING = 8192  # bytes
@@ -48,7 +48,7 @@ def _family(settings: Settings, linear: Linear, dense: Family, block: Block, row
     if dense.format == FP32:
         return dense
     # Sums of halves are widened for each row, and weights only once. Such sums also keep gathered blocks apart.
-    if rows > 2 or (sharing and is_gathered):
+    if rows > 2 or settings.machine.is_small or (sharing and is_gathered):
         format = replace(format, sums_fit_half=False)
     family = choose_family(settings.machine, format, sys.maxsize, 1, sharing, linear.grid)
     # Inputs that are gathered were not neighbours when they were rounded, so their sums have no bound.
@@ -63,10 +63,11 @@ def choose_strips(
     options = {str(b): Strips.holding(nonzero, b, _family(settings, linear, dense, b, rows), tasks) for b in BLOCKS}
     columns, scales = nonzero.shape[1], options[str(BLOCKS[0])].scales
     size = columns * (shape.depth * np.dtype(dense.format.dtype).itemsize + 4 * (1 + scales))
-    byte_slots = _BYTE_SLOTS * min(size / SECOND_CACHE * 4, 1)
+    byte_slots = _BYTE_SLOTS * (1 if machine.is_small else min(size / SECOND_CACHE * 4, 1))
     costs = {"dense": _dense_slots(machine, dense, shape, rows) + size * byte_slots}
     for key, strips in options.items():
-        if strips.size < size:
+        vectors = strips.block.outputs // _lanes(machine, strips)
+        if strips.size < size and machine.tile_registers(strips.family, 1, vectors) <= machine.registers:
             cost = _slots(machine, strips, rows) + strips.size * byte_slots
             costs[key] = cost / _DOUBT if strips.size <= _SMALL * size else cost
     if len(costs) == 1:
@@ -100,8 +101,8 @@ def _tallest(machine: Machine, strips: Strips) -> int:
 def _slots(machine: Machine, strips: Strips, rows: int) -> float:
     """A rough count of issue slots, on the scale of `Machine.step_slots`."""
     family, vectors = strips.family, strips.block.outputs // _lanes(machine, strips)
-    height, steps = min(rows, _tallest(machine, strips)), GROUP // family.values_per_step
-    pieces = GROUP // strips.block.inputs
+    height, steps = min(rows, _tallest(machine, strips)), group_size(family) // family.values_per_step
+    pieces = 1 if family.gather else GROUP // strips.block.inputs
     arithmetic = steps * _arithmetic(family, height, vectors + bool(family.weight_offset))
     arithmetic += height * (3 * vectors * family.has_blocks + 2 * (pieces > 1 and bool(family.instruction)))
     loads = steps * vectors / family.columns + (1 + height) * pieces + (vectors + height) * family.has_blocks
@@ -226,7 +227,9 @@ class _Tile:
         self.family, self.width = walk.strips.family, walk.strips.block.outputs
         self.lanes = _lanes(walk.machine, walk.strips)
         self.columns = range(0, self.width, self.lanes)
-        self.step_lanes = min(self.lanes * self.family.columns, self.width)  # in a register of partial sums
+        # In a register of partial sums.
+        self.step_lanes = 1 if self.family.sums_across else min(self.lanes * self.family.columns, self.width)
+        self.steps = group_size(self.family) // self.family.values_per_step
         self.head, self.positions = routine.pointer(), routine.pointer(walk.strips.position_type)
         self.weight, self.x, self.marks = routine.pointer("uint8"), routine.pointer("uint8"), routine.pointer()
         self.y, *self.extras = (routine.pointer() for _ in range(1 + len(walk.epilogue.per_row)))
@@ -236,8 +239,9 @@ class _Tile:
         walk, routine, strips, family, lanes = self.walk, self.routine, self.strips, self.family, self.lanes
         # A few sums would wait for each other's latency, so the steps take turns at several sets of them.
         wanted = ceil_div(4 if family.instruction else 8, len(self.rows) * len(self.columns))
-        turns = min(wanted, strips.unroll * (1 if family.has_blocks else GROUP // family.values_per_step))
-        sets = [self._sums("int32" if family.row_scales else "float32", lanes) for _ in range(turns)]
+        turns = 1 if walk.machine.is_small else min(wanted, strips.unroll * (1 if family.has_blocks else self.steps))
+        kind = ("int32", self.step_lanes) if family.row_scales else ("float32", lanes)
+        sets = [self._sums(*kind) for _ in range(turns)]
         self._prefetch(self.head, max(strips.head_bytes, 2 * ALIGNMENT), range(0, strips.head_bytes, ALIGNMENT))
         with routine.loop(self.passes) as number:
             positions = self.positions + number * strips.pass_positions
@@ -278,12 +282,15 @@ class _Tile:
 
     def _exact(self, sums: _Sums, row: int, column: int) -> Expr:
         total = sums[row, column].value
+        if total.ty.dtype.lanes < self.lanes:
+            return tirx.Shuffle([sums[row, column + n].value for n in range(self.lanes)], list(range(self.lanes)))
         return total - sums[row, self.width].value if (row, self.width) in sums else total
 
     def _group(self, group: int, positions: _Window, weights: _Window, sets: list[_Sums]) -> None:
         family, lanes, inputs = self.family, self.step_lanes, self.strips.block.inputs
-        places = [index(positions(group * GROUP // inputs + n)) * inputs for n in range(GROUP // inputs)]
-        factors, steps = self._factors(places), GROUP // family.values_per_step
+        pieces, steps = group_size(family) // inputs, self.steps
+        places = [index(positions(group * pieces + n)) * inputs for n in range(pieces)]
+        factors = self._gathered(positions(group * pieces, pieces)) if family.gather else self._factors(places)
         partial = self._sums("int32" if family.instruction else family.x, lanes) if family.has_blocks else None
         for step in range(steps):
             number = group * steps + step
@@ -301,6 +308,12 @@ class _Tile:
                     total.set(total.value + xs[0] * weight.astype(total.value.ty.dtype))
         if partial:
             self._scale(partial, places[0] // BLOCK, sets[group % len(sets)])
+
+    def _gathered(self, positions: Expr) -> Callable[[int, int], list[Expr]]:
+        assert self.family.gather
+        addresses = ((self.x + row * self.walk.x_stride).address for row in self.rows)
+        xs = [self.routine.keep(self.family.gather(address, positions)) for address in addresses]
+        return lambda row, step: [xs[row]]
 
     def _factors(self, places: list[Expr]) -> Callable[[int, int], list[Expr]]:
         """What a row gives a step: a real number, or a word of four bytes in the parts that the family takes."""

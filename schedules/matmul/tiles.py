@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import tvm_ffi
-from tvm import s_tir, te, tirx
+from tvm import DataType, s_tir, te, tirx
 from tvm.ir import Call, Expr
 
 from tvm_rnn.ops import linear
@@ -36,7 +36,7 @@ def _operands(tile: Tile) -> dict[str, te.Tensor]:
     panel, family = tile.panel, tile.panel.family
     scales = family.row_scales or panel.blocks
     shapes = {
-        "x": ((tile.rows, panel.blocks, panel.block * family.x_bytes // np.dtype(family.x).itemsize), family.x),
+        "x": ((tile.rows, panel.blocks, panel.block * family.x_bytes // DataType(family.x).itemsize), family.x),
         "x_scale": ((tile.rows, scales), "float32"),
         "weight": ((tile.panels, panel.blocks, panel.block, tile.columns), family.weight),
         "weight_scale": ((tile.panels, scales, tile.columns), "float32"),
@@ -96,25 +96,27 @@ def _schedule(schedule: s_tir.Schedule, tile: Tile) -> None:
     """The loop over blocks is the only one that remains, so every sum has a register of its own."""
     panel, family = tile.panel, tile.panel.family
 
-    def unroll_tile(row: object, panels: object, column: object, *outer: object, lanes: int = tile.lanes) -> None:
+    def unroll_tile(
+        row: object, panels: object, column: object, *outer: object, lanes: int = tile.lanes, are_scalars: bool = False
+    ) -> None:
         vector, lane = schedule.split(column, [None, lanes])
         # The operand with fewer registers stays loaded while the other passes by.
         registers = (row, panels, vector) if tile.rows > _vectors(tile) else (panels, vector, row)
         schedule.reorder(*outer, *registers, lane)
         for loop in (*outer[1:], *registers):
             schedule.unroll(loop)
-        schedule.vectorize(lane)
+        (schedule.unroll if are_scalars else schedule.vectorize)(lane)
 
     unroll_tile(*schedule.get_loops("y"))
     if family.row_scales:
         schedule.compute_inline("scaled")
     sums = "dots" if family.row_scales else "sums"
     row, panels, column, block, *step = schedule.get_loops(sums)
-    unroll_tile(row, panels, column, block, *step)
+    unroll_tile(row, panels, column, block, *step, are_scalars=family.sums_across and not family.has_blocks)
     if family.has_blocks:
         schedule.compute_at("dots", block, preserve_unit_loops=True)
         *axes, step = schedule.get_loops("dots")[-4:]
-        unroll_tile(*axes, step, lanes=tile.lanes * family.columns)
+        unroll_tile(*axes, step, lanes=tile.lanes * family.columns, are_scalars=family.sums_across)
         schedule.unroll(step)
         schedule.decompose_reduction("dots", step)
     schedule.decompose_reduction(sums, block)

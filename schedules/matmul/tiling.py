@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from tvm_rnn.schedules.backends.machine import SECOND_CACHE, Machine
 from tvm_rnn.schedules.matmul.families import Family
 from tvm_rnn.schedules.routine import ceil_div, round_up
@@ -44,7 +42,7 @@ def choose_tiling(name: str, settings: Settings, family: Family, shape: Shape) -
     machine, choices, single = settings.machine, settings.choices, shape.rows == 1
     tilings = {
         f"{rows}x{vectors}": Tiling(rows, vectors, rows * vectors)
-        for rows in ((1,) if single else range(2, 9))
+        for rows in ((1,) if single else range(1 if machine.is_small else 2, 9))
         for vectors in range(family.columns, min(shape.vectors + family.columns - 1, 16) + 1, family.columns)
         if machine.tile_registers(family, rows, vectors) <= machine.registers
     }
@@ -76,7 +74,7 @@ def choose_tiling(name: str, settings: Settings, family: Family, shape: Shape) -
 
 
 def _bytes(machine: Machine, family: Family, shape: Shape) -> int:
-    return shape.vectors * machine.lanes * shape.depth * np.dtype(family.weight).itemsize // family.values_per_step
+    return shape.vectors * machine.lanes * shape.depth * family.weight_bytes // family.values_per_step
 
 
 def _cost(machine: Machine, family: Family, tiling: Tiling, shape: Shape, rows: int) -> float:
@@ -85,13 +83,15 @@ def _cost(machine: Machine, family: Family, tiling: Tiling, shape: Shape, rows: 
     for height in tiling.heights(shape.rows):
         span = tiling.span(height, panels)
         for taken, times in (span, panels // span), (panels % span, panels % span > 0):
-            total += rows // height * times * _step_cost(machine, family, height, taken * tiling.vectors)
+            pointers = (taken - 1) * machine.slots_per_panel
+            step = _step_cost(machine, family, height, taken * tiling.vectors) + pointers
+            total += rows // height * times * step
         rows %= height
     if shape.rows != 1 and _bytes(machine, family, shape) >= SECOND_CACHE // 2:
         # The first tile on a panel waits for memory, unless it is tall enough to have work meanwhile.
         height = tiling.heights(shape.rows)[0]
         busy = _step_cost(machine, family, height, tiling.vectors) / tiling.vectors
-        total += shape.vectors * max(machine.slots_per_byte * 4 * np.dtype(family.weight).itemsize - busy, 0)
+        total += shape.vectors * max(machine.slots_per_byte * 4 * family.weight_bytes - busy, 0)
     return total
 
 
@@ -100,6 +100,5 @@ def _step_cost(machine: Machine, family: Family, rows: int, vectors: int) -> flo
     each_sum, each_row, each_vector = family.cost
     arithmetic = round_up(rows, family.rows) * vectors * each_sum + rows * each_row + vectors * each_vector
     cost = machine.step_slots(family, arithmetic, vectors / family.columns, rows)
-    # An in-order core must load further ahead, and products that take several instructions need room between them.
-    needed = machine.tile_registers(family, rows, vectors) + 2 * machine.in_order + 2 * (each_row + each_vector)
+    needed = machine.tile_registers(family, rows, vectors) + machine.spare_registers(family)
     return cost * (1.3 if needed > machine.registers else 1)

@@ -18,6 +18,7 @@ class Panel(NamedTuple):
     columns: int
     steps: int
     block: int  # steps in one pass of a tile's loop. The last block may be short.
+    alignment: int = ALIGNMENT
 
     @property
     def blocks(self) -> int:
@@ -37,7 +38,7 @@ class Panel(NamedTuple):
 
     @property
     def step_bytes(self) -> int:
-        return self.columns * np.dtype(self.family.weight).itemsize
+        return self.columns * self.family.weight_bytes
 
     @property
     def block_bytes(self) -> int:
@@ -45,9 +46,8 @@ class Panel(NamedTuple):
 
     @property
     def size(self) -> int:
-        return round_up(
-            self.bias_bytes + self.scaled_parts * self.scale_bytes + self.steps * self.step_bytes, ALIGNMENT
-        )
+        size = self.bias_bytes + self.scaled_parts * self.scale_bytes + self.steps * self.step_bytes
+        return round_up(size, self.alignment)
 
     def starts(self, number: Index, column: Index) -> dict[str, Index]:
         """Where the parts of a panel start, from one of its columns on, by the names that tiles have for them."""
@@ -62,16 +62,17 @@ class Panel(NamedTuple):
         """[panels, size] bytes, from [columns of all panels, inputs] weights."""
         family, panels = self.family, len(weight) // self.columns
 
-        def by_panel(array: np.ndarray, blocks: int = self.blocks) -> np.ndarray:
-            """[columns of all panels, blocks, n] as [panels, blocks, n, columns]."""
-            return np.moveaxis(array.reshape(panels, self.columns, blocks, -1), 1, -1).copy()
+        def by_panel(array: np.ndarray, blocks: int) -> np.ndarray:
+            """[columns of all panels, blocks * n, words] as [panels, blocks, n, columns * words]."""
+            moved = np.moveaxis(array.reshape(panels, self.columns, blocks, -1, array.shape[-1]), 1, -2).copy()
+            return moved.reshape(*moved.shape[:3], -1)
 
         values, scales = family.format.stored(weight)
         values = pad(values, 1, self.blocks * self.block * family.values_per_step).copy()
-        steps = by_panel(values.view(family.weight))
+        steps = by_panel(family.words(values), self.blocks)
         if family.row_scales > 1:
             scales = np.hstack([scales, scales * values.sum(axis=1, keepdims=True, dtype=np.float32)])  # type: ignore[list-item]
-        parts = [] if scales is None else [by_panel(scales, self.scaled_parts)]
+        parts = [] if scales is None else [by_panel(scales[..., None], self.scaled_parts)]
         parts.append(family.packing(steps) if family.packing else steps)
         blocks = np.concatenate([part.reshape(panels, self.scaled_parts, -1).view(np.uint8) for part in parts], axis=2)
         stream = np.hstack([bias.reshape(panels, -1).view(np.uint8), blocks.reshape(panels, -1)])

@@ -9,7 +9,7 @@ from tvm_rnn.schedules.matmul.families import Family
 from tvm_rnn.schedules.routine import ALIGNMENT, ceil_div, round_up
 from tvm_rnn.schedules.weights.formats import BLOCK, Format, pad
 
-GROUP = 4  # inputs that are multiplied together: those of one block, or one from each of four blocks
+GROUP = 4  # the fewest inputs that are multiplied together: those of one block, or one from each of four blocks
 _DENSEST, _DENSEST_FILTER = 0.85, 0.4  # the shares of blocks above which skipping the rest cannot pay
 _PASS_BYTES = 256  # of weights, enough to repay the loop around them
 _WASTE = 1.06  # the most that filling out each strip's last pass may add
@@ -44,9 +44,13 @@ def with_zeros(format: Format, weight: np.ndarray) -> Format:
     return replace(format, nonzero=nonzero, has_even_taps=False)
 
 
+def group_size(family: Family) -> int:
+    return max(GROUP, family.values_per_step)
+
+
 def _groups(nonzero: np.ndarray, block: Block, family: Family) -> list[np.ndarray]:
     """For each strip, its blocks' positions as [groups, blocks in a group], with -1 where a group is not full."""
-    kept, each = block.kept(nonzero), GROUP // block.inputs
+    kept, each = block.kept(nonzero), group_size(family) // block.inputs
     if family.has_blocks:  # a group has one scale, so it must lie within the inputs that share one
         kept = pad(kept, 1, round_up(kept.shape[1], BLOCK // block.inputs))
     runs = kept.reshape(len(kept), -1, BLOCK // block.inputs if family.has_blocks else kept.shape[1])
@@ -94,12 +98,13 @@ class Strips(NamedTuple):
 
     @property
     def pass_positions(self) -> int:
-        return self.unroll * GROUP // self.block.inputs
+        return self.unroll * group_size(self.family) // self.block.inputs
 
     @property
     def pass_bytes(self) -> int:
         """Of weights."""
-        return self.unroll * self.block.outputs * GROUP * np.dtype(self.family.format.dtype).itemsize
+        weights = self.unroll * self.block.outputs * group_size(self.family)
+        return weights * np.dtype(self.family.format.dtype).itemsize
 
     @property
     def head_bytes(self) -> int:
@@ -148,8 +153,8 @@ class Strips(NamedTuple):
         # The position -1 finds the zeros that are added here.
         blocks = pad(values, 1, round_up(values.shape[1], width) + width).reshape(self.number, height, -1, width)
         taken = blocks[np.repeat(np.arange(self.number), counts)[:, None], :, positions]
-        steps = taken.swapaxes(1, 2).reshape(-1, height, GROUP // family.values_per_step, family.values_per_step)
-        steps = np.ascontiguousarray(steps.swapaxes(1, 2)).view(family.weight)
+        steps = family.words(np.ascontiguousarray(taken.swapaxes(1, 2)).reshape(len(taken), height, group_size(family)))
+        steps = np.ascontiguousarray(steps.swapaxes(1, 2))
         parts = {
             "weight": family.packing(steps) if family.packing else steps,
             "head": head.reshape(self.number, height, -1).swapaxes(1, 2),

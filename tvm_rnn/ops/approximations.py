@@ -96,10 +96,13 @@ def _is_odd(whole: Expr) -> Expr:
     return tirx.floor(whole * 0.5) < whole * 0.5
 
 
-def tanh_by_horner(keep: Keep, x: Expr, scale: float = 1, limit: float = _TANH_LIMIT) -> tuple[Expr, Expr]:
+def tanh_by_horner(keep: Keep, x: Expr, scale: float = 1) -> tuple[Expr, Expr]:
     """scale * tanh(scale * x), as what is above and below a division. A power of two folds into the terms exactly."""
-    x = keep(_clamp(x, -limit / scale, limit / scale))
-    square = keep(x * x)
+    x = keep(_clamp(x, -_TANH_LIMIT / scale, _TANH_LIMIT / scale))
+    return _by_horner(keep, x, keep(x * x), scale)
+
+
+def _by_horner(keep: Keep, x: Expr, square: Expr, scale: float) -> tuple[Expr, Expr]:
     above, below = (polynomial(square, terms) for terms in _tanh_terms(scale))
     return keep(x * above), keep(below)
 
@@ -121,7 +124,8 @@ def tanh_by_estrin(keep: Keep, x: Expr, scale: float = 1) -> tuple[Expr, Expr]:
 
 def tanh_by_reciprocal(keep: Keep, x: Expr, scale: float, reciprocal: Callable[[Keep, Expr], Expr]) -> Expr:
     """A reciprocal rounds less well than a division, so this follows the fit until it is past 1, and clamps that."""
-    above, below = tanh_by_horner(keep, x, scale, limit=10)
+    x = keep(x)
+    above, below = _by_horner(keep, x, keep(tirx.min(x * x, like(x, (10 / scale) ** 2))), scale)
     return _clamp(above * reciprocal(keep, below), -scale, scale)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from tvm import te, tirx
+from tvm import DataType, te, tirx
 from tvm.ir import Expr
 
 from tvm_rnn.ops.approximations import ROUNDER, register
@@ -13,7 +13,8 @@ from tvm_rnn.ops.base import Dim, Operator, Port, TuningKey
 from tvm_rnn.ops.parameters import Weights
 
 # dot(weight, *xs): the dot product of the int8 values in a word of weights with as many in `xs`, which may come in
-# smaller parts. A word of 64 bits is multiplied by two rows' xs, and gives an int32 for each.
+# smaller parts. A word of 64 bits is multiplied by two rows' xs, and gives an int32 for each. A word may also be
+# a whole vector, which gives one int32.
 DOT = register("tirx.tvm_rnn_dot")
 
 # A block of inputs is scaled to below twice this before it is rounded to half precision, which then holds values
@@ -129,17 +130,21 @@ def _dot(depth: int, x: te.Tensor, weight: te.Tensor, block: Expr, k: Expr, grou
     together, parts = _rows_in_word(weight), int(x.shape[2]) // int(weight.shape[2])
     members = [tirx.min(group * together + member, x.shape[0] - 1) for member in range(together)]
     xs = [x[row, block, k * parts + part] for row in members for part in range(parts)]
-    return _within(depth, weight, block, k, tirx.call_intrin(weight.dtype, DOT, weight[p, block, k, j], *xs))
+    return _within(depth, weight, block, k, tirx.call_intrin(_sum_type(weight), DOT, weight[p, block, k, j], *xs))
 
 
 def _rows_in_word(weight: te.Tensor) -> int:
-    return np.dtype(str(weight.dtype)).itemsize // 4
+    return int(DataType(str(weight.dtype)).bits) // 32
+
+
+def _sum_type(weight: te.Tensor) -> str:
+    return f"int{32 * _rows_in_word(weight)}"
 
 
 def _of_row(dots: Callable[[Expr], Expr], weight: te.Tensor, row: Expr, correction: Expr | None) -> Expr:
     """Where the weights are stored with an offset, the `correction` takes its share out again."""
     together = _rows_in_word(weight)
-    exact = (dots(row // together) >> 32 * (row % together).astype(weight.dtype)).astype("int32")
+    exact = (dots(row // together) >> 32 * (row % together).astype(_sum_type(weight))).astype("int32")
     return (exact if correction is None else exact + correction).astype("float32")
 
 

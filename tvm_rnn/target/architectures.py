@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from tvm_rnn.runtime.cpu import FEATURES
-from tvm_rnn.schedules.backends import armv7, cortex_m, neon, x86
+from tvm_rnn.schedules.backends import armv7, neon, x86
+from tvm_rnn.schedules.backends.cortex_m import helium, scalar
 from tvm_rnn.schedules.backends.machine import Machine
 from tvm_rnn.target import cores, llvm, microcontrollers
 
@@ -13,6 +14,8 @@ from tvm_rnn.target import cores, llvm, microcontrollers
 _TUNING = re.compile(
     r"(fast|slow|false-deps|prefer|no-bypass|fuse|tuning|idiv[lq]|zc[mz]|balance)-|use-postra|.*fusion$"
 )
+# The schedules have already unrolled what repays its flash, so LLVM may write out only the shortest loops whole.
+_ROLLED = ["-unroll-threshold-aggressive:uint=40"]
 
 
 class Extension(NamedTuple):
@@ -75,12 +78,18 @@ class _CortexM(Architecture):
     name = microcontrollers.ARCHITECTURE
 
     def machine(self, core: str, features: frozenset[str]) -> Machine:
-        return cortex_m.machine(features)
+        return helium.MACHINE if "mve.fp" in features else scalar.MACHINE
 
     def llvm_options(self, core: str, features: frozenset[str], os: str) -> dict[str, Any]:
         # A Cortex-M85 need not have the instructions that guard branches.
         unused = ["-pacbti"] if "mve.fp" in features else ["-fp64"]
-        return {"mcpu": core, "mattr": unused, "mfloat-abi": "hard", "vector-width": 128}
+        return {
+            "mcpu": core,
+            "mattr": [*unused, "+no-movt"],
+            "mfloat-abi": "hard",
+            "vector-width": 128,
+            "cl-opt": _ROLLED,
+        }
 
 
 class _X86(Architecture):

@@ -17,9 +17,9 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from tvm_rnn.schedules.backends.arm.instructions import pinned, reach
-from tvm_rnn.schedules.backends.arm.registers import REGISTER, Location, Reading, VectorOp, rewritten
+from tvm_rnn.schedules.backends.arm.registers import REGISTER, Reading, VectorOp, rewritten
 from tvm_rnn.schedules.backends.assembly import assembly
-from tvm_rnn.schedules.lowering import substitute
+from tvm_rnn.schedules.lowering import Location, substitute
 
 
 class Pipeline(NamedTuple):

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,15 +10,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr, TensorLoad
 
-from tvm_rnn.schedules.lowering import flattened, is_zero, nodes_in, substitute
+from tvm_rnn.schedules.lowering import Location, between_loops, elements, is_zero, nodes_in, substitute
 
 REGISTER = 16  # bytes
-
-
-class Location(NamedTuple):
-    buffer: tirx.Var
-    base: Expr  # in elements, as is the offset
-    offset: int
 
 
 @dataclass(eq=False)
@@ -57,17 +50,11 @@ def rewritten(
     """
     local = {allocation.buffer for allocation in nodes_in(function.body, tirx.AllocBuffer)}
 
-    def rewrite(body: tirx.Stmt) -> tirx.Stmt:
-        result: list[tirx.Stmt] = []
-        for are_loops, group in groupby(flattened(body), lambda statement: isinstance(statement, tirx.For)):
-            if are_loops:
-                result += [tirx.For(f.loop_var, f.min, f.extent, f.kind, rewrite(f.body)) for f in group]
-            else:
-                run = _Stretch(list(group), local, reading)
-                result += [*run.declarations, *_unbound([*write(run.instructions), *run.written.values()])]
-        return tirx.stmt_seq(*result)
+    def rewrite(statements: list[tirx.Stmt]) -> list[tirx.Stmt]:
+        run = _Stretch(statements, local, reading)
+        return [*run.declarations, *_unbound([*write(run.instructions), *run.written.values()])]
 
-    return function.with_body(rewrite(function.body))
+    return function.with_body(between_loops(function.body, rewrite))
 
 
 def _unbound(statements: list[tirx.Stmt]) -> list[tirx.Stmt]:
@@ -77,16 +64,6 @@ def _unbound(statements: list[tirx.Stmt]) -> list[tirx.Stmt]:
     stores = [tirx.BufferStore(buffers[s.var], s.value, [0]) if isinstance(s, tirx.Bind) else s for s in statements]
     loads = {value: tirx.BufferLoad(buffer, [0]) for value, buffer in buffers.items()}
     return [*map(tirx.AllocBuffer, buffers.values()), *(substitute(store, loads) for store in stores)]
-
-
-def _elements(buffer: tirx.Var, position: Expr) -> tuple[Location, int]:
-    """The first element of an access, and how many it has."""
-    start, count = (position.base, int(position.lanes)) if isinstance(position, tirx.Ramp) else (position, 1)
-    if isinstance(start, tirx.IntImm):
-        return Location(buffer, tirx.const(0, start.ty.dtype), int(start)), count
-    if isinstance(start, tirx.Add) and isinstance(start.b, tirx.IntImm):
-        return Location(buffer, start.a, int(start.b)), count
-    return Location(buffer, start, 0), count
 
 
 def _lanes(values: list[Expr], first: int, count: int) -> Expr:
@@ -104,7 +81,7 @@ def _plan_loads(
     read: dict[tirx.Var, set[int]] = defaultdict(set)
     for load in nodes_in(statements, TensorLoad):
         if load.source not in local:
-            address, count = _elements(load.source, load.indices[0])
+            address, count = elements(load.source, load.indices[0])
             read[load.source].update(range(address.offset, address.offset + count))
     loads: dict[tuple[tirx.Var, int], range] = {}
     for buffer, offsets in read.items():
@@ -145,7 +122,7 @@ class _Stretch:
             self.instructions.append(VectorOp("store", code, self._sources(value)))
             return
         value = store.value if is_zero(store.value) else self._own_register(store.value)
-        address, _ = _elements(store.buffer, store.indices[0])
+        address, _ = elements(store.buffer, store.indices[0])
         self._hold(address, value)
         self.written[store.buffer, address.offset] = tirx.BufferStore(store.buffer, value, store.indices)
 
@@ -196,14 +173,14 @@ class _Stretch:
         return type(node)(*(self._operand(getattr(node, name)) for name in fields if hasattr(node, name)))
 
     def _carried(self, load: TensorLoad) -> Expr:
-        address, count = _elements(load.source, load.indices[0])
+        address, count = elements(load.source, load.indices[0])
         if (load.source, address.offset) not in self._held:
             self._hold(address, self._append("carried", load))
         value, lane = self._held[load.source, address.offset]
         return value if value.ty == load.ty else _lanes([value], lane, count)
 
     def _loaded(self, load: TensorLoad, afresh: bool = False) -> Expr:
-        address, count = _elements(load.source, load.indices[0])
+        address, count = elements(load.source, load.indices[0])
         parts = list(dict.fromkeys(self._loads[load.source, address.offset + lane] for lane in range(count)))
         values = []
         for part in parts:

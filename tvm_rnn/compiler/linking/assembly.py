@@ -21,7 +21,7 @@ def machine_code(functions: Functions, target: Target, prefix: str = "") -> Iter
     llvm, generate = target.llvm, tvm.get_global_func("target.build.llvm")
 
     def named(name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        function = function.with_attr("target", llvm)
+        function = target.machine.finished(function).with_attr("target", llvm)
         return function.with_attr("global_symbol", prefix + name) if "global_symbol" in function.attrs else function
 
     for promises in False, True:

@@ -1,0 +1,83 @@
+"""Helium: eight vector registers, arithmetic that takes a factor from the core's own, and no vector division."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm import tirx
+from tvm.ir import Expr
+
+from tvm_rnn.ops.approximations import Keep, bits_of, from_bits, like
+from tvm_rnn.schedules.backends.assembly import assembly
+from tvm_rnn.schedules.backends.cortex_m.core import CortexM
+from tvm_rnn.schedules.backends.cortex_m.ordering import Load
+from tvm_rnn.schedules.backends.machine import as_bytes
+
+if TYPE_CHECKING:
+    from tvm_rnn.schedules.matmul.families import Family
+
+_RECIPROCAL_BITS = 0x7EF311C7  # less the bits of a float, it gives the reciprocal's within 5%
+
+
+def _load(instruction: str, size: int, widening: str = "") -> list[Load]:
+    """An offset counts up to 127 elements of `size` bytes, either way."""
+    return [Load(f"{instruction} $0, [$1, $2]{widening}", "=w", range(-127 * size, 128 * size, size))]
+
+
+_LOADS = {
+    ("float32x4", "float32x4"): _load("vldrw.u32", 4),
+    ("int32x4", "int32x4"): _load("vldrw.u32", 4),
+    ("float16x8", "float16x8"): _load("vldrw.u32", 4),
+    ("float16x4", "float32x4"): _load("vldrh.u32", 2, "; vcvtb.f32.f16 $0, $0"),
+    ("int8x4", "float32x4"): _load("vldrb.s32", 1, "; vcvt.f32.s32 $0, $0"),
+}
+
+
+@dataclass(frozen=True)
+class Helium(CortexM):
+    loads = _LOADS
+    divides = False
+
+    def tile_registers(self, family: "Family", rows: int, vectors: int) -> int:
+        """Sums of integers go to the core's even registers, of which only one vector's worth is free."""
+        if family.instruction:
+            return rows * vectors * self.registers
+        return family.sum_registers(rows, vectors) + (vectors // family.columns if rows > vectors else 1)
+
+    def usual_unroll(self, family: "Family", is_one_row: bool) -> int:
+        return 8 if is_one_row or family.instruction else 4
+
+    def reciprocal(self, keep: Keep, x: Expr) -> Expr:
+        """Of a number from 1 to 1.6e38. No instruction estimates it, so one step cubes the error and one squares it."""
+        if x.ty.dtype.lanes == 1:
+            return 1 / x
+        x = keep(x)
+        guess = keep(from_bits(_RECIPROCAL_BITS - bits_of(x)))
+        error = keep(like(x, 1) - x * guess)
+        guess = keep(guess * keep(error * error + error) + guess)
+        return keep(guess * (like(x, 1) - x * guess) + guess)
+
+
+MACHINE = Helium(4, 8, frozenset({"helium", "dsp", "round"}))
+
+
+def vmladava(total: Expr, weight: Expr, x: Expr) -> Expr:
+    """Sixteen products of bytes, added across the vector to one of the core's registers."""
+    is_unsigned = is_subtracted = is_exchanged = tirx.const(0, "int32")
+    operands = is_unsigned, is_subtracted, is_exchanged, total, as_bytes(weight), as_bytes(x)
+    return tirx.call_llvm_pure_intrin("int32", "llvm.arm.mve.vmldava", *operands)
+
+
+def gather(x: Expr, positions: Expr) -> Expr:
+    """Sixteen bytes from the address `x`: those at four positions of words, or at sixteen of bytes."""
+
+    def load(dtype: str, text: str, offsets: Expr) -> Expr:
+        return assembly(dtype, text, "=&w,r,w", x, offsets.astype(dtype))
+
+    if positions.ty.dtype.lanes == 4:
+        return load("int32x4", "vldrw.u32 $0, [$1, $2, uxtw #2]", positions)
+    bits = positions.ty.dtype.bits
+    lanes, parts = 128 // bits, []  # wider positions take several loads
+    for first in range(0, 16, lanes):
+        offsets = tirx.Shuffle([positions], list(range(first, first + lanes)))
+        parts.append(load(f"int{bits}x{lanes}", f"vldrb.u{bits} $0, [$1, $2]", offsets))
+    return tirx.reinterpret("int32x4", tirx.Shuffle(parts, list(range(16))).astype("int8x16"))
