@@ -1,6 +1,6 @@
 """Finds the schedule of each operator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -62,7 +62,7 @@ def kernel(
         inner = replace(operator, controls=tuple(name for name in operator.controls if name != "weights"))
         place = 1 + len(operator.states) + operator.controls.index("weights")
         return deferring.packing_in_each_call(schedule(inner, signature, settings, functions), place, values, functions)
-    if not (hopes := _hopes(operator, settings.formats, values)):
+    if not (hopes := _hopes(operator, settings, values)):
         return schedule(operator, signature, settings, functions)
     hoped = {**settings.formats, **{name: hope.format for name, hope in hopes.items()}}
     fast = schedule(operator, signature, replace(settings, formats=hoped), functions)
@@ -70,11 +70,13 @@ def kernel(
     return deferring.either(np.stack([hope.holds for hope in hopes.values()]).all(), fast, plain, values, functions)
 
 
-def _hopes(operator: Operator, formats: Mapping[str, Format], values: Parameters) -> dict[str, Hope]:
+def _hopes(operator: Operator, settings: Settings, values: Parameters) -> dict[str, Hope]:
     found: dict[str, Hope | None] = {}
-    for name, format in formats.items():
+    for name, format in settings.formats.items():
         if isinstance(weight := values[Parameter(name, ())], Deferred) and not isinstance(operator, Lookup):
-            own = chunks.hoped(operator, format, weight) if isinstance(operator, Convolution) else None
+            own = None
+            if isinstance(operator, Convolution) and not settings.machine.is_small:  # which has no Winograd's method
+                own = chunks.hoped(operator, format, weight)
             found[name] = own or format.hoped(weight)
     return {name: hope for name, hope in found.items() if hope}
 

@@ -90,12 +90,16 @@ class Packed(NamedTuple):
 class Arena:
     """Gives out aligned ranges of one block of bytes: a kernel's scratch, or its constants."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, alignment: int = ALIGNMENT) -> None:
+        self.size, self._alignment = 0, alignment
         self.constants: list[tuple[int, np.ndarray | Packed]] = []
 
+    @classmethod
+    def on(cls, machine: Machine) -> "Arena":
+        return cls(SMALL_ALIGNMENT if machine.is_small else ALIGNMENT)
+
     def reserve(self, size: int) -> int:
-        start, self.size = self.size, self.size + round_up(size, ALIGNMENT)
+        start, self.size = self.size, self.size + round_up(size, self._alignment)
         return start
 
     def store(self, contents: np.ndarray | Packed) -> int:

@@ -35,6 +35,7 @@ from tvm_rnn.schedules.weights.formats import FP32, Format, Hope
 
 _CHUNK_BYTES = 256 * 1024  # a chunk's rows pass once per panel, so they should stay in the second cache
 _CHUNKS = 24, 48, 96, 192
+_SMALL_CHUNK_BYTES, _SMALL_CHUNKS = 2 * 1024, (4, 8, 16, 48)  # where memory is scarce: at least one tile
 _MOVING = 12  # columns of a product that take as long as one value's transform or copy
 _LONG_LINE = 96  # stands for a line whose length is free
 
@@ -42,7 +43,7 @@ _LONG_LINE = 96  # stands for a line whose length is free
 def schedule(op: Convolution, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     if op.is_depthwise:
         return depthwise.schedule(op, signature, settings, functions)
-    routine, constants = Routine(functions), Arena()
+    routine, constants = Routine(functions), Arena.on(settings.machine)
     x, *extras, y = (routine.pointer() for _ in range(2 + len(op.epilogue.per_row)))
     weights, memory = routine.pointer("uint8"), routine.pointer()
     geometry = Geometry.of(list(map(routine.integer, signature.integers)))
@@ -71,6 +72,8 @@ def format_for(op: Convolution, wanted: Format, weight: np.ndarray) -> Format:
 
 
 def _choose_winograd(op: Convolution, geometry: Geometry, settings: Settings) -> Winograd | None:
+    if settings.machine.is_small:  # it takes twice the weights, and more code
+        return None
     if not settings.format_of(op.dense.weight).has_even_taps or min(op.channels, op.width) < 16:
         return None
     (taps, *spacing), grid = op.windows[-1][:3], op.dense.grid
@@ -120,7 +123,8 @@ class _Chunks:
     """Each group has a product of its own. Zeros between the groups of a shared one would spread a NaN."""
 
     def __init__(self, op: Convolution, frame: _Frame, settings: Settings, form: Winograd | None = None) -> None:
-        self.op, self.frame, self.settings, self.winograd, self.scratch = op, frame, settings, form, Arena()
+        self.op, self.frame, self.settings, self.winograd = op, frame, settings, form
+        self.scratch = Arena.on(settings.machine)
         self.points, together = (form.points, winograd.RESULTS) if form else (1, 1)
         sliding = Sliding(frame.routine, op.windows, frame.geometry, together) if op.windows else None
         self.items = sliding.items if sliding else frame.geometry.images
@@ -132,10 +136,12 @@ class _Chunks:
     def _plan(self, dense: Linear) -> None:
         """Threads take whole chunks if there are several, and otherwise share out the columns."""
         settings, total = self.settings, self.items if isinstance(self.items, int) and self.items > 0 else None
-        fitting = _CHUNK_BYTES // (4 * self.points * (dense.weight.shape[1] + self.patches.width))
-        chunk = max((rows for rows in _CHUNKS if rows <= fitting), default=_CHUNKS[0])
-        if total is None or total > _CHUNKS[0]:
-            chunk = settings.choices.pick("rows", chunk, _CHUNKS)
+        is_small = settings.machine.is_small
+        room, options = (_SMALL_CHUNK_BYTES, _SMALL_CHUNKS) if is_small else (_CHUNK_BYTES, _CHUNKS)
+        fitting = room // (4 * self.points * (dense.weight.shape[1] + self.patches.width))
+        chunk = max((rows for rows in options if rows <= fitting), default=options[0])
+        if total is None or total > options[0]:
+            chunk = settings.choices.pick("rows", chunk, options)
         rows = total if total and total <= chunk else None
         is_long = total is not None or self.op.windows or dense.weight.size < self.least
         self.tasks = settings.threads if is_long and not rows else 1
@@ -151,6 +157,7 @@ class _Chunks:
         self.chunk = rows or round_up(chunk, tallest)
         if not rows:  # only the last chunk has rows left over. If their number is free, it may be all that there are.
             shorter = [total % tallest] if total else [4] * (tallest > 5) + self.product.heights[1:]
+            shorter = shorter[-1:] if is_small else shorter  # each height is another copy of the code
             self.product.heights = [tallest, *filter(None, shorter)]
 
     def emit(self) -> int:

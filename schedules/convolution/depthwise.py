@@ -92,14 +92,14 @@ def _by_tap(weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
 
 
 def schedule(op: Convolution, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
-    routine, constants, window, width = Routine(functions), Arena(), op.windows[-1], op.width
+    routine, constants, window, width = Routine(functions), Arena.on(settings.machine), op.windows[-1], op.width
     x, *extras, y, weights = (routine.pointer() for _ in range(3 + len(op.epilogue.per_row)))
     lists = routine.pointer("int64")
     geometry, _ = Geometry.of(list(map(routine.integer, signature.integers))), routine.context()
     constants.store(Packed(4 * (1 + op.taps) * width, _by_tap, (op.dense.weight, op.dense.bias)))
     sliding, before, columns = Sliding(routine, op.windows, geometry), geometry.befores[-1], geometry.counts[-1]
     inner, single = _choose_tile(op, geometry, settings), _Tile(1, 4, 1)
-    list_size = round_up(2 * op.taps, ALIGNMENT)
+    list_size = 2 * op.taps if settings.machine.is_small else round_up(2 * op.taps, ALIGNMENT)
 
     def compute(tile: _Tile, line: Index, first: Index, count: Index, entries: Pointer) -> None:
         """`count` results, from `first` on, which must all have the same taps within the image."""

@@ -34,7 +34,7 @@ class CellCode:
 
     def __init__(self, cell: Cell, settings: Settings, plan: Plan, scratch: Arena, outputs: Collection[str]) -> None:
         self.cell, self.settings, self.plan, self.scratch = cell, settings, plan, scratch
-        slots, chunk, constants = plan.slots, plan.chunk, Arena()
+        slots, chunk, constants = plan.slots, plan.chunk, Arena.on(settings.machine)
         self.constants = constants
         self.gate_width = round_up(cell.units, settings.machine.lanes_for(cell.units))
         self._abreast = settings.choices.pick("abreast", settings.machine.abreast, (1, 2, 3, 4, 6))
@@ -54,6 +54,9 @@ class CellCode:
 
         phases, rows = cell.phases(), (plan.rows, plan.usual_rows)
         products = [Product(phase.source, phase.dense, settings, constants, *rows, phase.gates) for phase in phases]
+        for product, most in [*((product, slots) for product in products), (self.input, chunk)]:
+            if product:  # a tile with more rows than scratch has would never run
+                product.heights = [height for height in product.heights if height <= most]
         steps = list(map(self._steps, phases, products))
         for phase, product in zip(phases, products, strict=True):
             self.padded[phase.source] = max(self.padded[phase.source], product.depth)
@@ -143,7 +146,7 @@ class BoundCell:
                     routine.clear(self.vector(source, slot) + written, product.depth - written)
             # Weights that overflow a cache are walked to and fro, so each step begins with those still in it.
             with routine.when(update is not code.updates[0] or self.mirrored < 1):
-                self._multiply_state(update, running, 0 if code.plan.tiny else (number + self.mirrored) % 2)
+                self._multiply_state(update, running, (number + self.mirrored) % 2 if code.plan.to_and_fro else 0)
             self._activate(update, running, first_row)
 
     def _activate(self, update: _Update, running: Index, first_row: Index) -> None:

@@ -11,6 +11,8 @@ from tvm_rnn.schedules.settings import Settings
 
 GROUP = 16  # sequences that share one pass over the weights: enough to make the product compute-bound
 CHUNK_BYTES = 480 * 1024  # the most that a chunk's inputs and their products may take, over all threads
+# Where memory is scarce, rows beyond one tile's gain little, as there is no large cache to keep the weights in.
+SMALL_ROWS, SMALL_CHUNK_BYTES = 4, 2 * 1024
 TINY_BYTES = 16 * 1024  # of float32 weights that stay in any core's first cache
 
 
@@ -23,20 +25,21 @@ class Plan(NamedTuple):
     chunk: int  # the most rows, over steps and sequences, whose input product is computed together
     chunk_rows: int | None  # the rows in each chunk, if that never changes
     workers: int  # threads that take whole groups, each with scratch of its own
-    tiny: bool  # whether a step's time goes on activations and latency, and not on reading weights
+    to_and_fro: bool  # whether the weights are walked both ways, so that a cache which they overflow still serves some
 
 
 def make_plan(layer: Recurrent, signature: Signature, settings: Settings) -> Plan:
     steps, batch = signature.integers
     size, tiny = group_size(layer, settings, steps, batch), 4 * _weights(layer) < TINY_BYTES
-    known_batch = isinstance(batch, int)
-    slots = size if isinstance(size, int) else min(batch, GROUP) if known_batch else GROUP
+    known_batch, most = isinstance(batch, int), _most_in_group(layer, settings, batch)
+    slots = size if isinstance(size, int) else min(batch, most) if known_batch else most
 
     full_groups = known_batch and isinstance(size, int) and batch % size == 0
     rows = slots if full_groups and not layer.is_ragged else None
 
-    chunk = slots if isinstance(steps, int) and steps <= 1 else _chunk(layer, settings, slots, tiny)
+    chunk = slots if isinstance(steps, int) and steps <= 1 else _chunk(layer, settings, steps, slots, tiny)
     all_rows = rows * steps if rows and isinstance(steps, int) else 0
+    all_rows = 1 if settings.machine.is_small and chunk == 1 else all_rows
     return Plan(
         slots=slots,
         rows=1 if slots == 1 else rows,
@@ -44,7 +47,7 @@ def make_plan(layer: Recurrent, signature: Signature, settings: Settings) -> Pla
         chunk=chunk,
         chunk_rows=all_rows if 0 < all_rows <= chunk else None,
         workers=1 if known_batch and batch * len(layer.cells) <= 1 else settings.threads,
-        tiny=tiny,
+        to_and_fro=not tiny and not settings.machine.is_small,
     )
 
 
@@ -55,8 +58,20 @@ def worth_threads(layer: Recurrent, settings: Settings, steps: Index, batch: Ind
 def group_size(layer: Recurrent, settings: Settings, steps: Index, batch: Index) -> Index:
     """Threads take whole directions and groups if there are any to share out, as those never wait for each other."""
     for_threads = select(worth_threads(layer, settings, steps, batch), ceil_div(settings.threads, len(layer.cells)), 1)
-    groups = larger(ceil_div(batch, GROUP), for_threads)
+    groups = larger(ceil_div(batch, _most_in_group(layer, settings, batch)), for_threads)
     return larger(ceil_div(batch, groups), 1)
+
+
+def _most_in_group(layer: Recurrent, settings: Settings, batch: Index) -> int:
+    """On a small machine a batch that is left free is nearly always one, which should not pay for more."""
+    if not settings.machine.is_small:
+        return GROUP
+    return min(max(SMALL_CHUNK_BYTES // _row_bytes(layer), SMALL_ROWS), GROUP) if isinstance(batch, int) else 1
+
+
+def _row_bytes(layer: Recurrent) -> int:
+    cell = layer.cells[0]
+    return 4 * (cell.input_width + cell.gates * cell.units)
 
 
 def _weights(layer: Recurrent) -> int:
@@ -64,10 +79,11 @@ def _weights(layer: Recurrent) -> int:
     return cell.hidden.weight.size + (cell.input.weight.size if cell.input else 0)
 
 
-def _chunk(layer: Recurrent, settings: Settings, slots: int, tiny: bool) -> int:
+def _chunk(layer: Recurrent, settings: Settings, steps: Index, slots: int, tiny: bool) -> int:
     """Long chunks reread the input weights less often; short ones keep their products in the first cache."""
-    cell = layer.cells[0]
-    row_bytes = 4 * (cell.input_width + cell.gates * cell.units)
     wanted = settings.choices.pick("chunk", 32 if tiny else 128, (16, 32, 64, 128))
-    allowed = max(CHUNK_BYTES // settings.threads // row_bytes, 8)
+    room, least = CHUNK_BYTES, 8
+    if settings.machine.is_small:  # steps that are left free mostly come one at a time
+        room, least = SMALL_CHUNK_BYTES, SMALL_ROWS if isinstance(steps, int) else 1
+    allowed = max(room // settings.threads // _row_bytes(layer), least)
     return max(1, min(wanted, allowed) // slots) * slots

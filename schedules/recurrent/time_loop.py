@@ -31,8 +31,8 @@ from tvm_rnn.schedules.settings import Settings
 
 def schedule(layer: Recurrent, signature: Signature, settings: Settings, functions: Functions) -> Kernel:
     steps, batch = signature.integers
-    directions, plan = len(layer.cells), make_plan(layer, signature, settings)
-    constants, scratches, workers = Arena(), [Arena() for _ in layer.cells], plan.workers
+    directions, plan, machine = len(layer.cells), make_plan(layer, signature, settings), settings.machine
+    constants, scratches, workers = Arena.on(machine), [Arena.on(machine) for _ in layer.cells], plan.workers
     codes = [
         CellCode(cell, settings, plan, scratch, signature.outputs)
         for cell, scratch in zip(layer.cells, scratches, strict=True)
@@ -83,7 +83,7 @@ class _Group:
         self.count = routine.integer(code.plan.rows)
         _, turn = routine.context()
         # A single step rereads all its weights in the next call, so calls take turns in walking them backwards.
-        may_mirror = "keep" not in self.inputs and not code.plan.tiny
+        may_mirror = "keep" not in self.inputs and code.plan.to_and_fro
         mirrored = routine.let(select(may_mirror and self.steps < 2, turn, 0))
         self.cell = BoundCell(code, routine, constants, self.scratch, mirrored)
         self.ragged = layer.is_ragged

@@ -17,6 +17,7 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from tvm_rnn.ops.fourier import Fourier
+from tvm_rnn.schedules.backends.machine import Machine
 from tvm_rnn.schedules.routine import Arena, Functions, Index, Kernel, Pointer, Routine, Signature, ceil_div, smaller
 from tvm_rnn.schedules.settings import Settings
 
@@ -115,9 +116,10 @@ def _roots(powers: np.ndarray, order: int) -> np.ndarray:
 class _Frame:
     """Writes the steps of one transform. Each reads `here` and fills the other buffer, and the two change roles."""
 
-    def __init__(self, routine: Routine, constants: Pointer, scratch: Pointer, room: int, lanes: int) -> None:
-        self.routine, self.lanes, self.dtype = routine, lanes, scratch.dtype
-        self.constants, self.scratch, self._tables = Arena(), Arena(), constants
+    def __init__(self, routine: Routine, constants: Pointer, scratch: Pointer, room: int, machine: Machine) -> None:
+        self.routine, self.dtype = routine, scratch.dtype
+        self.lanes = machine.lanes * 4 // np.dtype(self.dtype).itemsize
+        self.constants, self.scratch, self._tables = Arena.on(machine), Arena.on(machine), constants
         starts = [self.scratch.reserve(room * np.dtype(self.dtype).itemsize) for _ in range(4)]
         parts = [(scratch.view("uint8") + start).view(self.dtype) for start in starts]
         self.here, self._there = _Array(*parts[:2]), _Array(*parts[2:])
@@ -275,8 +277,7 @@ def schedule(op: Fourier, signature: Signature, settings: Settings, functions: F
     (signals, samples, frames, step), _ = list(map(routine.integer, signature.integers)), routine.context()
     is_paired = op.gives_real or (op.onesided and op.parts == 1 and op.length % 2 == 0)
     length = op.length // 2 if is_paired else op.length
-    lanes = settings.machine.lanes * 4 // np.dtype(op.dtype).itemsize
-    frame = _Frame(routine, constants, scratch, _padded(length) + 1, lanes)
+    frame = _Frame(routine, constants, scratch, _padded(length) + 1, settings.machine)
     with routine.loop(signals) as signal, routine.loop(frames) as number:
         source = x + routine.let((signal * samples + number * step) * op.parts)
         target = y + routine.let((signal * frames + number) * math.prod(op.frame_shape))

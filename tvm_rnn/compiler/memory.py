@@ -39,7 +39,7 @@ def plan(
     placement = Placement({buffer: ("input", index) for index, buffer in enumerate(program.inputs)})
     placement.data = placement.data if data is None else data
     placement.places |= {state: ("state", index) for index, state in enumerate(program.states)}
-    placement.stand_ins = list(optional)
+    placement.stand_ins = [index for index in optional if not _only_begins(program, index)]
     uses = _uses(program.statements, variants, set())
     updates = [view for statement in program.walk() if isinstance(statement, Update) for view in statement.reads]
     uses.append(list(_buffers([*(output.view for output in program.outputs.values()), *updates])))
@@ -51,6 +51,14 @@ def plan(
     placement.skippable = _skippable(program, placement)
     placement.starting = _starting(program)
     return placement
+
+
+def _only_begins(program: Program, index: int) -> bool:
+    """Whether an optional input's only use is to begin states, which can as well be cleared if it is absent."""
+    buffer, fill = program.inputs[index], program.graph.inputs[index].fill
+    readers = [statement for statement in program.walk() if buffer in _buffers(statement.reads)]
+    is_output = buffer in _buffers(output.view for output in program.outputs.values())
+    return bool(readers) and all(isinstance(each, Begin) for each in readers) and not is_output and equals(fill, 0)
 
 
 def _starting(program: Program) -> set[Statement]:

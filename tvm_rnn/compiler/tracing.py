@@ -11,6 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tvm_rnn.compiler import passes, records, swapping
+from tvm_rnn.compiler.economising import economise
 from tvm_rnn.compiler.layouts import CHANNELS, TIME, Layouts
 from tvm_rnn.compiler.lowering import lower
 from tvm_rnn.compiler.options import Options
@@ -136,7 +137,8 @@ def program_of(model: Model, options: Options, logs: records.Logs = (), lanes: s
         pairs = pairing.likely_pairs(graph)
         facts = {"likely_carry": pairs, "stream_refusal": _stream_refusal(model, graph, options, pairs)}
     layouts, conditions = Layouts(options, logs, lanes), _conditions_of_length(model, graph, options)
-    passes.optimize(graph, not facts.get("stream_refusal"), layouts.takes_time, options.any_chunk, conditions)
+    is_small = options.target.machine.is_small
+    passes.optimize(graph, not facts.get("stream_refusal"), layouts.takes_time, options.any_chunk, conditions, is_small)
     program = lower(graph)
     if any(layout["lanes"] == TIME for layout in layouts.made):
         program.in_channels = partial(program_of, model, options, lanes=CHANNELS)
@@ -145,6 +147,8 @@ def program_of(model: Model, options: Options, logs: records.Logs = (), lanes: s
     optional |= {"stream_carry": dict(options.carry) if options.stream else {}}
     program.facts = facts | {key: value for key, value in optional.items() if value}
     program.facts |= {} if model.loudness is None else {"loudness": model.loudness}
+    if is_small:
+        economise(program)
     return program
 
 

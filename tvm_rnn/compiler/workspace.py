@@ -115,9 +115,9 @@ def _rivals(uses: Uses) -> dict[Buffer, list[Buffer]]:
 
 
 def _upwards(sizes: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]]) -> list[Buffer]:
-    """By offset, in the best of some attempts. The largest choose first, and then whichever ended highest last time."""
+    """By offset, in the best of some attempts. The largest choose first, and the highest moves up for the next."""
     turns, attempts = sorted(sizes, key=lambda buffer: -sizes[buffer]), []
-    for _ in range(min(_ATTEMPTS, len(turns))):
+    for attempt in range(_ATTEMPTS if sizes else 0):
         starts: dict[Buffer, int] = {}
         for buffer in turns:
             start = 0
@@ -127,5 +127,6 @@ def _upwards(sizes: Mapping[Buffer, int], rivals: Mapping[Buffer, list[Buffer]])
             starts[buffer] = start
         highest = max(starts, key=lambda buffer: starts[buffer] + sizes[buffer])
         attempts.append((starts[highest] + sizes[highest], sorted(starts, key=starts.__getitem__)))
-        turns.insert(0, turns.pop(turns.index(highest)))
-    return min(attempts, key=lambda attempt: attempt[0])[1] if attempts else []
+        turn = turns.index(highest)
+        turns.insert(turn * (attempt % 3) // 3, turns.pop(turn))  # always by the same amount, they would go in circles
+    return min(attempts, key=lambda each: each[0])[1] if attempts else []

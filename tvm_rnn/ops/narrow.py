@@ -8,8 +8,16 @@ from typing import NamedTuple
 from tvm_rnn.ops.base import Dim, Operator, Port, TuningKey
 from tvm_rnn.ops.parameters import Weights
 
-BLOCK = 64  # frames that pass through all the layers together
-OVERSHOOT = 16  # frames by which a copy in whole vectors may pass its end
+
+class Blocks(NamedTuple):
+    """In frames. A ring is longer than its history by about two blocks."""
+
+    size: int = 64  # those that pass through all the layers together
+    overshoot: int = 16  # by which a copy in whole vectors may pass its end
+    multiple: int = 64  # of a ring's period. Planes of an odd number of cache lines do not compete for the same sets.
+
+
+SMALL_BLOCKS = Blocks(32, 4, 4)  # where memory is scarce
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +45,7 @@ class History(Signal):
 
     x: Signal
     frames: int
+    blocks: Blocks
 
     @property
     def operands(self) -> Sequence[Signal]:
@@ -44,12 +53,13 @@ class History(Signal):
 
     @property
     def period(self) -> int:
-        return -(-(self.frames + BLOCK + OVERSHOOT) // BLOCK) * BLOCK
+        size, overshoot, multiple = self.blocks
+        return -(-(self.frames + size + overshoot) // multiple) * multiple
 
     @property
     def length(self) -> int:
-        """Of a plane. It is an odd number of cache lines, so the planes do not compete for the same sets."""
-        return self.period + BLOCK + OVERSHOOT
+        """Of a plane."""
+        return self.period + self.blocks.size + self.blocks.overshoot
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +139,7 @@ class NarrowRun(Operator):
     """Takes its sources, the count of frames so far and a ring for each history. It updates the last two in place."""
 
     results: list[Signal]  # their arrays must be parameters already
+    blocks: Blocks  # those of all its histories
     layers: Sequence[str] = ()  # the names of those that it stands for
 
     @property

@@ -168,6 +168,15 @@ static int reset(const int64_t *dim, void *state) {
   return OK;
 }
 
+// Gives a call that stands alone a state at the end of its workspace. With NEEDS_STATE, `workspace_size` leaves that
+// out. The rest of the workspace ends on a multiple of ALIGNMENT, so rounding down takes nothing from it.
+HELPER int borrow_state(const int64_t *dim, void *const *output, void **state, char *workspace, size_t *size) {
+  size_t bytes = state_size(dim);
+  if (NEEDS_STATE && *size < (uint64_t)workspace_size(dim, output) + bytes) return NULL_STATE;
+  *size -= bytes;
+  return reset(dim, *state = (void *)((uintptr_t)(workspace + *size) & -ALIGNMENT));
+}
+
 // Gives room after the slots, which finish at `end`, to the outputs that are NULL but must be computed.
 static INLINED int find_room_for_nulls(const int64_t *dim, void **output, char *slots, int64_t end, size_t size) {
   for (int final = 1; final >= 0; final--)  // any workspace has room for final states, so the others take the blame
@@ -186,6 +195,7 @@ static int run_chunk(const int64_t *dim, void **input, void **output, void *stat
   if (state && !STREAMS) return CANNOT_STREAM;
   int64_t offset[SLOTS + 1], state_offset[STATES + 1];
   int variant = best_variant(), status = variant < 0 ? UNSUITED_PROCESSOR : place(dim, offset);
+  if (!status && NEEDS_STATE && !QUEUES && !state) status = borrow_state(dim, output, &state, workspace, &size);
   if (status) return status;
 
   const char *weights = NULL;

@@ -56,6 +56,7 @@ class Entry:
             "STREAMS": int(not self.program.facts.get("stream_refusal")),
             "OWES": int(bool(framing and framing.owes)),
             "QUEUES": int(bool(framing and framing.is_queued)),
+            "NEEDS_STATE": int("needs_state" in self.program.facts),
             "FIRST_OUTPUT": self._first_output,
             "VARIANTS": len(self.variants),
         }
@@ -142,8 +143,9 @@ class Entry:
         for size in dict.fromkeys(self._most(buffer.bytes) for buffer in buffers):
             yield f"if ({size} > {8 * limits.TENSOR_ELEMENTS} || !is_addressable({size})) return TOO_LARGE;"
         workspace = self.placement.workspace
-        for number, ends in enumerate([*workspace.levels, [End(workspace.size)]]):
+        for number, ends in enumerate(workspace.levels):
             yield f"offset[{number}] = {reduce('larger({}, {})'.format, map(self._end, ends))};"
+        yield f"offset[SLOTS] = aligned({self._end(End(workspace.size))});"
         yield "return is_addressable(offset[SLOTS]) ? OK : TOO_LARGE;"
 
     def _describe(self) -> Iterator[str]:
@@ -223,7 +225,14 @@ class Entry:
             case Begin(reads=[]):  # a state is all zeros after its reset
                 return [f"if (!state) zeros({tensors[0]}, {self._size(statement.state.bytes)});"]
             case Begin():
-                return [f"copy({tensors[1]}, {tensors[0]}, {self._size(statement.state.bytes)});"]
+                size, (area, number) = (
+                    self._size(statement.state.bytes),
+                    self.placement.places[statement.reads[0].buffer],
+                )
+                absent = [f"if (!input[{number}]) zeros({tensors[1]}, {size}); else"] * (area == "input")
+                return [*absent, f"copy({tensors[1]}, {tensors[0]}, {size});"]
+            case Update() if statement.reads[0].buffer is statement.state:  # it was changed in place
+                return []
             case Update():
                 return [f"update[{self.placement.places[statement.state][1]}] = {tensors[0]};"]
             case Repeat():

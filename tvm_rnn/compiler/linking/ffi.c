@@ -28,6 +28,7 @@ EXPORT int __tvm_ffi_plan(void *handle, const TVMFFIAny *arguments, int32_t coun
   for (int i = INPUTS; QUEUES && i < TRACKS; i++)
     if (tracks[i].axis >= 0) sizes[1 + tracks[i].shape + tracks[i].axis] = most_frames(&step, tracks + i);
 #endif
+  if (NEEDS_STATE) sizes[0] += state_size(dim);
   return answer(result, OK);
 }
 

@@ -165,6 +165,8 @@ class CInterface:
         pointers = dict(enumerate(("inputs", "outputs", "workspace", "state"), _NULL_INPUTS))
         pointers |= {code: f"inputs->{self.fields['inputs'][number]}" for number, code in inputs.items()}
         texts |= {code: f"{STATUS_TEXTS[1]}: {pointer}" for code, pointer in pointers.items()}
+        if self.manifest.get("needs_state"):
+            texts[_NULL_INPUTS + 3] += f". A run without one needs {self.name}_state_size more bytes of workspace"
         for code, field in enumerate(self.fields["outputs"], first_output):
             texts[code] = (
                 f"outputs->{field} is NULL, so the workspace needs the size from {self.name}_workspace_size_for"

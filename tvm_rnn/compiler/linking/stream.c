@@ -57,12 +57,12 @@ static int plan_step(const int64_t *dim, Step *step) {
   return OK;
 }
 
-// A call that stands alone still needs queues, so the workspace ends with room for a state.
+// A call that stands alone still needs queues, so the workspace ends with room for a state, unless that is scarce.
 static int64_t bytes_for_stream(const int64_t *dim) {
   Step step;
   int64_t offset[SLOTS + STATES + 1];
   if (plan_step(dim, &step)) return 0;
-  int64_t spare = QUEUES ? state_offsets(step.dim, offset) + ALIGNMENT : 0;
+  int64_t spare = QUEUES && !NEEDS_STATE ? state_offsets(step.dim, offset) + ALIGNMENT : 0;
   place(step.dim, offset);
   return step.bytes + offset[SLOTS] + ALIGNMENT + spare;
 }
@@ -172,7 +172,7 @@ static int check_workspace(const int64_t *dim, const void *workspace, size_t siz
   return size < (uint64_t)bytes_for_stream(dim) ? SMALL_WORKSPACE : OK;
 }
 
-static int run_queued(const int64_t *dim, void **input, void **output, char *state, char *workspace, size_t size,
+static int run_queued(const int64_t *dim, void **input, void **output, void *state, char *workspace, size_t size,
                       Context *context) {
   Step step;
   Progress progress;
@@ -180,16 +180,13 @@ static int run_queued(const int64_t *dim, void **input, void **output, char *sta
   if (status || (status = check_workspace(dim, workspace, size))) return status;
   for (int i = 0; i < INPUTS; i++)
     if (tracks[i].axis >= 0 && !input[i] && step.given && step.rows[i] * step.width[i]) return FIRST_OUTPUT - INPUTS + i;
-  if (!state) {
-    size -= state_size(dim) + ALIGNMENT;
-    reset(dim, state = (char *)(uintptr_t)aligned((uintptr_t)workspace + size));
-  }
+  if (!state && (status = borrow_state(dim, output, &state, workspace, &size))) return status;
   if ((status = read_progress(&step, state, &progress))) return status;
   int64_t count[OUTPUTS], strides = (progress.waiting + step.given) / STRIDE, length = progress.length + step.given;
   for (int i = INPUTS; i < TRACKS; i++)
     count[i - INPUTS] = tracks[i].axis < 0 ? 1 : tracks[i].queue >= 0 ? step.given : strides * tracks[i].per_stride;
   if ((status = pump(&step, &progress, step.given, strides, input, output, count, workspace, size, context))) return status;
-  copy(state + progress.offset[larger(COUNTER, 0)], &length, sizeof length);
+  copy(progress.state + progress.offset[larger(COUNTER, 0)], &length, sizeof length);
   if (context->count) copy(context->count, count, sizeof count);
   return OK;
 }

@@ -64,8 +64,9 @@ def optimize(
     takes_time: Callable[[NarrowRun, Dim], bool],
     any_chunk: bool = False,
     conditions: Sequence[Requirement] = (),
+    is_small: bool = False,
 ) -> None:
-    gather_runs = partial(narrow.gather_runs, takes_time=takes_time)
+    gather_runs = partial(narrow.gather_runs, takes_time=takes_time, is_small=is_small)
     make_stream = partial(chunking.make_stream, any_chunk=any_chunk, conditions=conditions)
     states, histories_kept = (make_stream, carrying.carry_layers), (gather_runs, histories.keep_in_rings)
     _run(graph, *states * streams, compacting.expand_masks, *_LOOPING, *histories_kept * streams, *_OPTIMIZING)

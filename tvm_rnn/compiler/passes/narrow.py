@@ -18,7 +18,20 @@ from tvm_rnn.ops.base import Dim, is_one
 from tvm_rnn.ops.elementwise import Map
 from tvm_rnn.ops.linear import Linear
 from tvm_rnn.ops.movement import Concat, Reshape, Slice, Transpose
-from tvm_rnn.ops.narrow import Apply, Constant, Delayed, Filter, History, NarrowRun, Pick, Signal, Source, Sum
+from tvm_rnn.ops.narrow import (
+    SMALL_BLOCKS,
+    Apply,
+    Blocks,
+    Constant,
+    Delayed,
+    Filter,
+    History,
+    NarrowRun,
+    Pick,
+    Signal,
+    Source,
+    Sum,
+)
 from tvm_rnn.ops.parameters import Weights
 from tvm_rnn.ops.reductions import MatMul
 from tvm_rnn.ops.windows import Convolve
@@ -51,10 +64,10 @@ class _Held(NamedTuple):
     axes: str  # b for the batch, c for the channels, t for time, and 1 for any other, which has that size
 
 
-def gather_runs(graph: Graph, takes_time: Callable[[NarrowRun, Dim], bool]) -> None:
+def gather_runs(graph: Graph, takes_time: Callable[[NarrowRun, Dim], bool], is_small: bool) -> None:
     """`takes_time` decides for each run, given the frames of a chunk. A quantised file's layers keep to their grids."""
     if not graph.is_quantised and (pasts := histories.pasts(graph)):
-        _Gathering(graph, pasts).finish(takes_time)
+        _Gathering(graph, pasts, SMALL_BLOCKS if is_small else Blocks()).finish(takes_time)
 
 
 def _arranged(x: Tensor, axes: str, wanted: str, shape: list[Dim]) -> Tensor:
@@ -67,8 +80,8 @@ def _arranged(x: Tensor, axes: str, wanted: str, shape: list[Dim]) -> Tensor:
 
 
 class _Gathering:
-    def __init__(self, graph: Graph, pasts: dict[Node, Past]) -> None:
-        self.graph, self.pasts, self.uses = graph, pasts, count_uses(graph)
+    def __init__(self, graph: Graph, pasts: dict[Node, Past], blocks: Blocks) -> None:
+        self.graph, self.pasts, self.blocks, self.uses = graph, pasts, blocks, count_uses(graph)
         self.held: dict[Tensor, _Held] = {}
         self.epochs: dict[Tensor | Node, int] = defaultdict(int)  # the first whose runs may read a tensor from memory
         self.runs: dict[tuple[int, str, str], _Run] = {}
@@ -159,7 +172,7 @@ class _Gathering:
             return None
         if not (signal := self._signal(x, run := self._run(x.shape[0], past.length), axes)):
             return None
-        run.pasts[history := History(signal.channels, signal, past.frames)] = past
+        run.pasts[history := History(signal.channels, signal, past.frames, self.blocks)] = past
         self.shared.add(signal)
         return _Held(run, history, axes)
 
@@ -242,7 +255,7 @@ class _Gathering:
         wanted = {x: self.held[x].signal for node in run.nodes for x in node.results if self.uses[x] > inside[x]}
         wanted |= {x: Apply(s.channels, "where", (s, 1.0, 0.0)) for x, s in wanted.items() if x.dtype == "bool"}
         layers = [node.label.name for node in run.nodes if isinstance(node.op, Convolve | MatMul | Linear)]
-        return NarrowRun(list(dict.fromkeys(wanted.values())), layers), wanted
+        return NarrowRun(list(dict.fromkeys(wanted.values())), self.blocks, layers), wanted
 
     def _emit(
         self, run: _Run, op: NarrowRun, signals: dict[Tensor, Signal], earlier: dict[Tensor, Tensor]
