@@ -33,6 +33,8 @@ from tvm_rnn.schedules.settings import Settings
 
 _MOST_UNROLLED = 9  # taps of the last window. Unrolled, they share each load among several results.
 
+_SMALL_RESULTS = 4
+
 
 class _Tile(NamedTuple):
     results: int  # neighbours in a line
@@ -44,9 +46,12 @@ def _choose_tile(op: Convolution, geometry: Geometry, settings: Settings) -> _Ti
     machine, window, line = settings.machine, op.windows[-1], geometry.counts[-1]
     taps = window.taps if window.taps <= _MOST_UNROLLED else 1
     inside = line - ceil_div(window.span - 1, window.stride) if isinstance(line, int) else 64
+    most = 8
+    if machine.is_small:  # with few registers, and little room for code
+        taps, most = taps if taps + _SMALL_RESULTS < machine.registers else 1, _SMALL_RESULTS
     tiles = {
         f"{results}x{vectors}": _Tile(results, vectors, taps)
-        for results in range(1, min(max(inside, 1), 8) + 1)
+        for results in range(1, min(max(inside, 1), most) + 1)
         for vectors in (1, 2, 4)
         if vectors == 1 or (vectors * machine.lanes <= op.width and (results + taps + 1) * vectors <= machine.registers)
     }

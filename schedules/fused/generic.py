@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr, TensorLoad
+from tvm.ir import Call, Expr, TensorLoad
 
 from tvm_rnn.ops.base import Dim, Operand, Shape, is_one, wide
 from tvm_rnn.ops.elementwise import FUNCTIONS, converted, dtype_of, is_real
@@ -107,9 +107,12 @@ class Nest:
 
         def in_rows() -> tirx.Stmt:
             others = {at: extent for at, extent in loops.items() if not at.same_as(last)}
-            most = self._most("vectors", 2, loops[last])
+            is_long = self.machine.is_small and nodes_in(store.value, Call)  # an approximation takes much code
+            most = self._most("vectors", 1 if is_long else 2, loops[last])
             return nested(others, self._in_vectors(loops[last], most, partial(_lanes, store, last)))
 
+        if self.machine.is_small:  # it can load each lane by itself, in less code than would turn a square
+            return in_rows()
         return in_squares(loops, store, self.machine, self.choices, in_rows) or in_rows()
 
     def _most(self, name: str, default: int, extent: Dim) -> int:
@@ -130,7 +133,7 @@ class Nest:
         candidates = [at for at in across or last if not is_tested(at, term)]
         at = candidates[-1] if candidates else tirx.Var("none", "int64")
         extent = loops.pop(at, 1)
-        most = self._most("vectors", 4, extent)
+        most = self._most("vectors", 2 if self.machine.is_small else 4, extent)
 
         def together(row: tirx.Var, rows: int, start: Expr) -> tirx.Stmt:
             copies = [substitute([store, term], {row: start + number}) for number in range(rows)]
@@ -156,6 +159,8 @@ class Nest:
                 return body(wide(0), extent) if extent else tirx.Evaluate(0)
             sizes = range(min(most, extent // lanes) * lanes, 0, -lanes)
             lanes = min(sizes, key=lambda size: ceil_div(extent, size) * (size + lanes))
+            if self.machine.is_small and not extent % lanes:  # LLVM would test there for an overlap that never comes
+                return loop(extent // lanes, lambda number: body(number * lanes, lanes))
         whole = in_blocks(extent, lanes, lambda start: body(start, lanes))
         return if_at_least([extent], lanes, whole, lambda: loop(extent, lambda start: body(start, 1)))
 

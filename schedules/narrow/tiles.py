@@ -53,7 +53,7 @@ def emit_stage(
 ) -> None:
     """Dilations and the sizes of rings are arguments, so layers that differ only in those share their code."""
     routine, needed = weights.routine, ceil_div(count, machine.lanes)
-    if isinstance(needed, int) or tile.vectors == 1:
+    if isinstance(needed, int) or tile.vectors == 1 or machine.is_small:  # where a second copy would cost too much
         parts = [(tile, ceil_div(needed, tile.vectors), 0)]
     else:  # a short block would waste most of a wide tile
         whole, left = needed // tile.vectors, needed % tile.vectors
@@ -226,6 +226,8 @@ class _Writer:
                 for channel, outputs in inputs.items():
                     earlier = lag - (number + tap) * dilation
                     xs = self._past(term.x, earlier, channel) if is_past else self._value(term.x, channel)
+                    if self._machine.is_small and term.x not in self._stage.computed:  # or each use loads it again
+                        xs = list(map(self._register, xs))
                     for output in outputs:
                         factor, place = tirx.BufferLoad(factors, [index(place)]), place + 1
                         for total, x in zip(sums[output], xs, strict=True):

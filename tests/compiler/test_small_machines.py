@@ -1,8 +1,10 @@
 """What changes where memory is scarce must not change a result. The host stands in for such a machine too."""
 
 import ctypes
+import runpy
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -21,6 +23,7 @@ from tests.support import onnx_models
 from tests.support.onnx_models import random_inputs
 from tests.support.reference import Layer, assert_close
 from tvm_rnn.model import arithmetic, control, products, reducing, shaping
+from tvm_rnn.runtime import library
 from tvm_rnn.target import targets
 from tvm_rnn.target.description import Target
 
@@ -162,6 +165,12 @@ def test_a_state_that_changes_in_place(both, tmp_path):
         assert_run_alike(nets, start)
 
 
+def test_a_loop_changes_its_state_in_place(both, tmp_path):
+    model, x = tvm_rnn.layers.Scan(cache(tmp_path), {"new": "old"}), np.random.default_rng(0).random((6, 1, 32), "f")
+    nets = both(model, stream={"x": 0}, outputs=["y"])
+    assert_stream_alike(nets, [{"x": x[:1], "old": x[0].repeat(64, 0)}, {"x": x[1:4]}, {"x": x[4:]}])
+
+
 def test_a_call_that_is_refused_after_the_overwriting_leaves_the_state_alone(both, tmp_path):
     last = "t = Gather(new, zero)  u = Add(t, x)  v = ReduceMax<keepdims = 0, axes = [1]>(u)  i = Cast<to = 7>(v)"
     net, _ = both(cache(tmp_path, f"{last}  y = Gather(table, i)"), carry={"new": "old"})
@@ -176,8 +185,8 @@ def test_a_call_that_is_refused_after_the_overwriting_leaves_the_state_alone(bot
 def functions_of(model, path, **options):
     """The C interface of a library for a small machine."""
     with small_host():
-        library = ctypes.CDLL(str(tvm_rnn.build(model, path, **options)))
-    return lambda name: getattr(library, f"{path.stem}_{name}")
+        loaded = ctypes.CDLL(str(tvm_rnn.build(model, path, **options)))
+    return lambda name: getattr(loaded, f"{path.stem}_{name}")
 
 
 def test_a_state_is_held_once_and_a_run_without_one_brings_room_for_it(tmp_path):
@@ -200,6 +209,29 @@ def test_a_state_is_held_once_and_a_run_without_one_brings_room_for_it(tmp_path)
         assert (room[start + size + state_size :] == 255).all()
 
 
+def memory_of(model, folder, core, **options):
+    return library.read(tvm_rnn.build(model, folder / "model.a", core, **options)).manifest["memory"]
+
+
+def test_a_loop_holds_its_state_once(tmp_path):
+    model = tvm_rnn.layers.Scan(cache(tmp_path), {"new": "old"})
+    memory = memory_of(model, tmp_path, "cortex-m4", stream={"x": 0}, outputs=["y"])
+    assert memory["workspace"] < 1024 < memory["state"]
+
+
 def test_one_step_of_a_gru_takes_a_few_kilobytes(tmp_path):
-    c = functions_of(Layer("GRU", 128, 128).model, tmp_path / "gru.so")
-    assert 0 < c("workspace_size")((ctypes.c_int64 * 2)(1, 1)) < 6 * 1024
+    assert memory_of(Layer("GRU", 128, 128).model, tmp_path, "cortex-m55")["workspace"] < 6 * 1024
+
+
+@pytest.mark.parametrize(("core", "form"), [("cortex-m55", "any_chunk"), ("cortex-m7", "hops"), ("cortex-m7", "carry")])
+def test_gtcrn_fits_in_three_quarters_of_256_kb(core, form, models, tmp_path):
+    if form == "carry":
+        carry = {f"{name}_cache_out": f"{name}_cache" for name in ("conv", "tra", "inter")}
+        memory = memory_of(tvm_rnn.read(models / "gtcrn/gtcrn.onnx"), tmp_path, core, carry=carry)
+    else:
+        module = runpy.run_path(str(Path(__file__).parents[2] / "examples/denoisers/gtcrn.py"))["GTCRN"]
+        model = tvm_rnn.from_torch(module(models / "gtcrn"), (torch.zeros(16_000),))
+        memory = memory_of(model, tmp_path, core, stream={"noisy": 0}, any_chunk=form == "any_chunk")
+        assert memory["dims"] == {"noisy_0": 256}
+    spectrum_in_and_out = 2 * 257 * 8  # which is more than a hop of samples takes
+    assert memory["ram"] + spectrum_in_and_out < 192 * 1024

@@ -26,9 +26,9 @@ def economise(program: Program) -> None:
         _begin_in_place(program)
     for statements in [program.statements, *(body for statement in program.walk() for body in statement.bodies)]:
         # The last goes first, so that what a state is copied to is known to be its update.
-        for copy in [statement for statement in reversed(statements) if isinstance(statement, Copy)]:
-            if _is_needless(program, statements, copy):
-                statements.remove(copy)
+        for copy in [statement for statement in reversed(statements) if _is_whole_copy(statement)]:
+            if needless := _needless(program, statements, copy):
+                statements[:] = [statement for statement in statements if statement not in needless]
                 _replace(program, copy.writes[0].buffer, copy.reads[0].buffer)
 
 
@@ -52,30 +52,53 @@ def _touched(program: Program, statements: Sequence[Statement]) -> Iterator[Buff
     return (view.buffer for statement in program.walk(statements) for view in (*statement.reads, *statement.writes))
 
 
-def _is_needless(program: Program, statements: list[Statement], copy: Copy) -> bool:
-    """Whether it starts a new buffer with the whole of one that is then dead, as before a part is overwritten."""
-    views, place = (*copy.reads, *copy.writes), statements.index(copy)
-    if not all(equals(view.offset, 0) and equals(view.buffer.bytes, copy.bytes) for view in views):
-        return False
-    old, new = (view.buffer for view in views)
-    updates = [statement for statement in program.walk() if isinstance(statement, Update)]
-    at_end = [view.buffer for update in updates for view in update.reads]
+def _is_whole_copy(statement: Statement) -> bool:
+    views = *statement.reads, *statement.writes
+    return isinstance(statement, Copy) and all(
+        equals(view.offset, 0) and equals(view.buffer.bytes, statement.bytes) for view in views
+    )
+
+
+def _needless(program: Program, statements: list[Statement], copy: Statement) -> list[Statement]:
+    """The copies that go if a new buffer takes over the one that it starts as, such as before a part is overwritten.
+
+    The old one must be dead by then, or else lie unused until the new one is copied back to it.
+    """
+    old, new, place = copy.reads[0].buffer, copy.writes[0].buffer, statements.index(copy)
+    at_end = [view.buffer for update in _updates(program) for view in update.reads]
     at_end += [state.initial.buffer for state in program.states]
     at_end += [output.view.buffer for output in program.outputs.values()]
-    # In a loop or a branch, neither may be used outside it.
-    everywhere, earlier = Counter(_touched(program, program.statements)), Counter(_touched(program, statements[:place]))
-    later = Counter(_touched(program, statements[place + 1 :]))
-    is_top = statements is program.statements
-    if old in at_end or everywhere[old] > earlier[old] + 1 or everywhere[new] > later[new] + 1:
-        return False
-    if old.data is not None or old in program.inputs or isinstance(new, State) or (new in at_end and not is_top):
-        return False
-    if not isinstance(old, State):  # a caller may leave an output out for nothing while nothing reads it
-        return all(output.is_final_state for output in program.outputs.values() if output.view.buffer is new)
-    own = [update for update in updates if update.state is old]
-    is_update = len(own) == 1 and own[0] in statements and own[0].reads[0].buffer is new
-    may_refuse = any(map(_may_refuse, program.walk(statements[place:])))  # a refused call leaves the state alone
-    return "needs_state" in program.facts and old.in_place and is_top and is_update and not may_refuse
+    everywhere = Counter(_touched(program, program.statements))
+
+    def is_only_in(buffer: Buffer, part: Sequence[Statement]) -> bool:
+        """In a loop or a branch, that rules out any use outside it."""
+        return Counter(_touched(program, part))[buffer] == everywhere[buffer]
+
+    if isinstance(new, State) or not is_only_in(new, statements[place:]):
+        return []
+    for back, statement in enumerate(statements[place + 1 :], place + 1):
+        if old in _touched(program, [statement]):
+            is_back = _is_whole_copy(statement) and list(_touched(program, [statement])) == [new, old]
+            return [copy, statement] * (is_back and new not in at_end and is_only_in(new, statements[: back + 1]))
+    if old in at_end or old.data is not None or old in program.inputs or not is_only_in(old, statements):
+        return []
+    if new in at_end and statements is not program.statements:
+        return []
+    if isinstance(old, State):
+        return [copy] * (statements is program.statements and _may_change(program, old, new, statements[place:]))
+    # A caller may leave any other output out for nothing, as long as nothing reads it.
+    return [copy] * all(output.is_final_state for output in program.outputs.values() if output.view.buffer is new)
+
+
+def _updates(program: Program) -> list[Update]:
+    return [statement for statement in program.walk() if isinstance(statement, Update)]
+
+
+def _may_change(program: Program, state: State, new: Buffer, rest: Sequence[Statement]) -> bool:
+    """Whether the state is sure to end as `new`. A call that is refused must leave it alone."""
+    own = [update for update in _updates(program) if update.state is state]
+    is_update = len(own) == 1 and own[0] in rest and own[0].reads[0].buffer is new
+    return state.in_place and is_update and not any(map(_may_refuse, program.walk(rest)))
 
 
 def _may_refuse(statement: Statement) -> bool:

@@ -55,7 +55,12 @@ typedef struct Probe {
   void (*mark)(struct Probe *, int layer);
   int64_t *ticks, last;
 } Probe;
+#if IS_BARE  // a call at each layer takes half the code of a test
+__attribute__((noinline)) static void mark(Probe *probe, int layer) { if (probe) probe->mark(probe, layer); }
+#define MARK(layer) mark(probe, layer)
+#else
 #define MARK(layer) if (probe) probe->mark(probe, layer)
+#endif
 #define INLINED inline __attribute__((always_inline))
 
 #include "processor.c"

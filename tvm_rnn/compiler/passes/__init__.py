@@ -47,9 +47,6 @@ _OPTIMIZING = (
     layout.sink_transposes,
     sinking.sink_producers,
     tidying.share_repeats,
-    epilogues.absorb,
-    pasting.expand_pads,
-    pasting.expand_concats,
 )
 
 
@@ -70,6 +67,7 @@ def optimize(
     make_stream = partial(chunking.make_stream, any_chunk=any_chunk, conditions=conditions)
     states, histories_kept = (make_stream, carrying.carry_layers), (gather_runs, histories.keep_in_rings)
     _run(graph, *states * streams, compacting.expand_masks, *_LOOPING, *histories_kept * streams, *_OPTIMIZING)
+    _run(graph, partial(epilogues.absorb, is_small=is_small), pasting.expand_pads, pasting.expand_concats)
 
 
 def _run(graph: Graph, *steps: Callable[[Graph], None]) -> None:

@@ -23,11 +23,11 @@ _LARGEST_SCALE = 1e18
 _SAFE_PEAKS = 2.0**-10, 2.0**8  # of an output's weights that half precision holds well
 
 
-def absorb(graph: Graph) -> None:
+def absorb(graph: Graph, is_small: bool = False) -> None:
     uses, chains, claimed = count_uses(graph), dict[Node, _Chain](), set[Node]()
     for block in graph.main.blocks():
         for layer in (node for node in reversed(block.nodes) if isinstance(node.op, Convolution)):
-            if (chain := _longest_chain(layer, block, uses, claimed)).nodes:
+            if (chain := _longest_chain(layer, block, uses, claimed, is_small)).nodes:
                 chains[chain.nodes[-1]] = chain
                 claimed.update(chain.nodes)
 
@@ -45,8 +45,8 @@ def absorb(graph: Graph) -> None:
 
 
 def _for_each_column(x: Tensor, width: int) -> Tensor:
-    """One weight that may be swapped cannot be written into the code."""
-    is_single = x.deferred is not None and x.deferred.size == 1
+    """For one weight that is not written into the code, such as one that may be swapped."""
+    is_single = x.weights is not None and x.weights.size == 1
     return shaping.broadcast(shaping.flatten(x), [width]) if is_single else x
 
 
@@ -73,11 +73,12 @@ class _Chain:
     layer: Node
     op: Convolution
     terms: dict[Tensor, Term]
+    shares_code: bool  # then factors are inputs, so that layers which differ only in their slopes have one kernel
     nodes: list[Node] = field(default_factory=list)
     extras: list[tuple[Node, int]] = field(default_factory=list)  # the operands that are the epilogue's inputs
 
     def extended(self, node: Node, is_only_use: bool) -> "_Chain | None":
-        chain = _Chain(self.layer, self.op, dict(self.terms), [*self.nodes, node], list(self.extras))
+        chain = _Chain(self.layer, self.op, dict(self.terms), self.shares_code, [*self.nodes, node], list(self.extras))
         term = chain._term(node, is_only_use)
         if term is None or size_of(term) > _MOST_INSTRUCTIONS:
             return None
@@ -100,7 +101,7 @@ class _Chain:
             function, operands[1] = "multiply", 1 / operands[1]
         if is_only_use and self._folds(function, operands):
             return SUM
-        terms = [self._named(operand, node) for operand in operands]
+        terms = [self._named(operand, node, function) for operand in operands]
         if function not in FUNCTIONS or None in terms:
             return None
         return None if function in ("maximum", "minimum") and not isinstance(terms[1], float) else (function, *terms)
@@ -119,14 +120,15 @@ class _Chain:
             return x.array.ravel() if np.isfinite(x.array).all() else None
         return place if is_per_column or _is_whole(x, result) else None
 
-    def _named(self, operand: _Operand, node: Node) -> Term | None:
+    def _named(self, operand: _Operand, node: Node, function: str) -> Term | None:
         if isinstance(operand, np.ndarray):
-            if operand.size == 1:
-                return float(operand[0])
             places = (
                 n for n, x in enumerate(node.operands) if x.array is not None and np.shares_memory(x.array, operand)
             )
-            operand = next(places, None)
+            place = next(places, None)
+            if operand.size == 1 and not (self.shares_code and function == "multiply" and place is not None):
+                return float(operand[0])
+            operand = place
         operand = operand.place if isinstance(operand, _Swappable) else operand
         if not isinstance(operand, int):
             return operand
@@ -170,10 +172,10 @@ class _Chain:
         return isinstance(scales, Deferred) or bool(is_held.all())
 
 
-def _longest_chain(layer: Node, block: Block, uses: Counter[Tensor], claimed: set[Node]) -> _Chain:
+def _longest_chain(layer: Node, block: Block, uses: Counter[Tensor], claimed: set[Node], shares_code: bool) -> _Chain:
     """Among those whose last result is the only one that anything else uses."""
     assert isinstance(layer.op, Convolution)
-    best = chain = _Chain(layer, layer.op, {layer.results[0]: SUM})
+    best = chain = _Chain(layer, layer.op, {layer.results[0]: SUM}, shares_code)
     pending = uses[layer.results[0]]
     for node in block.nodes[block.nodes.index(layer) + 1 :]:
         if not (taken := sum(x in chain.terms for x in node.reads())):
