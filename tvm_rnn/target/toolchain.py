@@ -110,9 +110,9 @@ def _bare_compiler(core: str) -> list[str]:
     return [*_compiler(MICROCONTROLLERS[core].triple), f"-mcpu={core}", f"-mfpu={MICROCONTROLLERS[core].fpu}"]
 
 
-def bare_assembly(source: Path, core: str) -> str:
-    """Of a C file, for a microcontroller."""
-    flags = "-Os -fomit-frame-pointer -fno-vectorize -fno-slp-vectorize -fno-addrsig -fno-verbose-asm -S"
+def bare_assembly(source: Path, core: str, level: str) -> str:
+    """Of a C file, for a microcontroller, at a `level` such as -O2."""
+    flags = f"{level} -fomit-frame-pointer -fno-vectorize -fno-slp-vectorize -fno-addrsig -fno-verbose-asm -S"
     zig(*_bare_compiler(core), *flags.split(), source.name, folder=source.parent)
     return source.with_suffix(".s").read_text("utf-8")
 

@@ -83,8 +83,8 @@ class Entry:
 
     def source(self) -> str:
         functions = {
-            "int place(const int64_t *dim, int64_t *offset)": self._place(),
-            "void describe(const int64_t *dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
+            "int place(const int64_t *restrict dim, int64_t *offset)": self._place(),
+            "void describe(const int64_t *restrict dim, int64_t *shapes, int64_t *state_bytes)": self._describe(),
             "int64_t stand_in(const int64_t *dim, int output)": self._stand_in(),
             "inline __attribute__((unused)) int64_t bound(const int64_t *dim, int output)": self._bound(),
             "INLINED int execute(const int64_t *dim, void **input, void *const *output, void *const *state, "

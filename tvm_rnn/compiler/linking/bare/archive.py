@@ -32,7 +32,9 @@ def archive(
     """The archive and its header, from a `folder` that holds entry.c, all that it includes, and the `kernels`."""
     for name in "helpers.c", "sizing.c":
         (folder / name).write_bytes(Path(__file__).with_name(name).read_bytes())
-    glue, helpers = (toolchain.bare_assembly(folder / name, target.core) for name in ("entry.c", "helpers.c"))
+    # -O2 folds the sizes of a fixed model, which leaves less code than -Os. It would only unroll the short copies.
+    glue = toolchain.bare_assembly(folder / "entry.c", target.core, "-O2")
+    helpers = toolchain.bare_assembly(folder / "helpers.c", target.core, "-Os")
     known = listing.pieces(toolchain.bare_helpers().read_text("utf-8"), "zig")
     for number, text in enumerate([helpers, *((folder / name).read_text("utf-8") for name in kernels), glue]):
         known |= listing.pieces(text, str(number))

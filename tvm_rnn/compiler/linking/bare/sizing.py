@@ -56,7 +56,8 @@ _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 class Function:
     def __init__(self, body: str) -> None:
-        parts = re.split(r"^([\w.]+):", _REMARKS.sub("", body), flags=re.MULTILINE)
+        body = re.sub(r"switch [^]]*]", lambda switch: switch[0].replace("\n", ""), _REMARKS.sub("", body))
+        parts = re.split(r"^([\w.]+):", body, flags=re.MULTILINE)
         self._blocks = {f"%{name}": text.split("\n") for name, text in zip(parts[1::2], parts[2::2], strict=True)}
         following = {name: re.findall(r"label (%[\w.]+)", "".join(lines)) for name, lines in self._blocks.items()}
         self._order = list(TopologicalSorter(following).static_order())[::-1]
@@ -74,9 +75,8 @@ class Function:
             for line in filter(str.strip, self._blocks[block]):
                 name, _, text = line.strip().rpartition(" = ")
                 words = _OPERAND.findall(text)
-                if text.startswith("br "):
-                    choice = _number(read(words[0])) if words[1:] else 1
-                    for target in words[-2:] if choice is None else [words[-2:][not choice]]:
+                if text.startswith(("br ", "switch ")):
+                    for target in _targets(words, read):
                         taken.setdefault(target, set()).add(block)
                 elif text.startswith("ret "):
                     results.append(read(words[0]))
@@ -102,6 +102,15 @@ def _number(value: Value) -> int | None:
     return None if value is None else value.value
 
 
+def _targets(words: Sequence[str], read: Callable[[str], Value]) -> Iterable[str]:
+    """Where a branch may go. It has one label, or a condition and two, or a value, a default and its cases."""
+    if len(words) == 1:
+        return words
+    otherwise, cases = (words[2], ["1", words[1]]) if len(words) == 3 else (words[1], words[2:])
+    labels, choice = dict(zip(map(int, cases[::2]), cases[1::2], strict=True)), _number(read(words[0]))
+    return [otherwise, *labels.values()] if choice is None else [labels.get(choice, otherwise)]
+
+
 def _either(values: Iterable[Value]) -> Value:
     options = list(values)
     if all(option == options[0] for option in options):
@@ -118,6 +127,10 @@ def _computed(text: str, operands: list[Value]) -> Value:
         return _either(operands[1:]) if choice is None else operands[1 if choice else 2]
     if name in ("zext", "freeze"):
         return operands[0]
+    if name == "sext" and numbers:
+        return Formula.of(-numbers[0] if " i1 " in text else numbers[0])
+    if name == "trunc" and numbers:
+        return Formula.of(numbers[0] % 2 ** int(text.rpartition("i")[2]))
     if name == "icmp" and len(numbers) == 2:
         order = text.replace("samesign ", "").split()[1]
         return Formula.of(int(_ORDERS[order[-2:]](*(n % 2**64 if order[0] == "u" else n for n in numbers))))
