@@ -30,11 +30,14 @@ AWKWARD = """(float[N, 4] x, int64[N, 4] k) => (float[N, 4] y) {
     back = Cast<to = 1>(quotient)
     low = Floor(x)
     high = Ceil(x)
-    near = Round(x)
+    rounded = Round(wide)
+    near = Cast<to = 1>(rounded)
+    angle = Mul(x, large)
+    sine = Sin(angle)
     half = Cast<to = 10>(x)
     full = Cast<to = 1>(half)
     product = MatMul(x, W)
-    y = Sum(back, low, high, near, full, product)
+    y = Sum(back, low, high, near, sine, full, product)
 }"""
 X, K = np.float32([[0.3, -0.7, 2.5, -1.6]]), np.int64([[3 << 33, 5 << 33, -7 << 33, 9 << 33]])
 # The app has functions of the same names, which the archives must neither call nor replace.

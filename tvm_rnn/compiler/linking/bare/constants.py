@@ -1,6 +1,7 @@
 """The sizes of a call's memory, as constants and macros of the header."""
 
 from collections.abc import Iterator, Mapping
+from itertools import combinations, islice
 from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from tvm_rnn.compiler.linking.header import CInterface
 from tvm_rnn.errors import Error
 
 _LENGTHS = (*range(2, 17), *(2**power for power in range(5, 17)))  # to try, if a model refuses a dimension of 1
+_MOST_TRIES = 2000
 
 
 class Sizes(NamedTuple):
@@ -20,7 +22,7 @@ class Sizes(NamedTuple):
 
 def smallest(functions: Mapping[str, Function], manifest: Mapping[str, Any]) -> Sizes:
     """For the smallest useful call."""
-    for dims in _small_calls(manifest):
+    for dims in islice(_small_calls(manifest), _MOST_TRIES):
         results = {name: function(list(dims.values())) for name, function in functions.items()}
         found = {name: result.value for name, result in results.items() if result and result.value is not None}
         if found.keys() != functions.keys():
@@ -41,10 +43,9 @@ def _small_calls(manifest: Mapping[str, Any]) -> Iterator[dict[str, int]]:
         if stream and spec["name"] in stream["inputs"]:
             dims[spec["shape"][stream["inputs"][spec["name"]]]] = stream["hops"][spec["name"]]
     yield (dims := {name: dims[name] for name in manifest["dims"]})
-    for length in _LENGTHS:
-        yield from (dims | {name: length} for name in dims)
-    for length in _LENGTHS:
-        yield dict.fromkeys(dims, length)
+    for count in range(1, len(dims) + 1):
+        for length in _LENGTHS:
+            yield from (dims | dict.fromkeys(names, length) for names in combinations(dims, count))
 
 
 def declarations(interface: CInterface, functions: Mapping[str, Function], sizes: Sizes, stack: int) -> str:

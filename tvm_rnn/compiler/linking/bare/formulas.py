@@ -1,12 +1,13 @@
 """Sizes as polynomials, which stay short however many buffers add to them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
 LARGER = "TVM_RNN_LARGER"  # the header's macro
-_LONGEST = 160  # characters of a maximum. A macro repeats its arguments, so nested ones grow exponentially.
+_LONGEST = 20_000  # characters that a maximum may expand to, before a looser bound takes its place
 
 Product = tuple[str, ...]  # of C expressions that are never negative
 
@@ -75,7 +76,7 @@ class Formula:
         found = self._extreme(other, f"{LARGER}({{}}, {{}})")
         if found is None:
             return self._combined(other, max)
-        is_short = all(len(text) <= _LONGEST for product in found.terms.keys() - self.terms.keys() for text in product)
+        is_short = _expanded_length(str(found)) <= _LONGEST
         return found if is_short else replace(self._combined(other, max), is_exact=False)
 
     def smaller(self, other: "Formula") -> "Formula":
@@ -97,3 +98,15 @@ class Formula:
     def _combined(self, other: "Formula", function: Callable[[int, int], int]) -> "Formula":
         terms = {key: function(self.terms.get(key, 0), other.terms.get(key, 0)) for key in {*self.terms, *other.terms}}
         return Formula({product: n for product, n in terms.items() if n}, self.is_exact and other.is_exact)
+
+
+def _expanded_length(text: str) -> int:
+    """The macro repeats its arguments, so nested ones grow exponentially."""
+    copies, length = [1], 0
+    for word in re.findall(rf"{LARGER}\(|.", text):
+        length += copies[-1]
+        if word == ")":
+            copies.pop()
+        elif word.endswith("("):
+            copies.append(copies[-1] * (1 if word == "(" else 2))
+    return length

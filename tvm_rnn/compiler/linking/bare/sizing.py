@@ -26,6 +26,20 @@ def _masked(a: Formula, mask: Formula) -> Formula:
     return a // Formula.of(step) * Formula.of(step)
 
 
+def _filled(a: Formula, mask: Formula) -> Formula:
+    """A mask of the lowest bits, with which LLVM may round up."""
+    if mask.value is None or mask.value < 0 or mask.value & (mask.value + 1):
+        raise NoBoundError
+    step = mask + Formula.of(1)
+    return a // step * step + mask
+
+
+def _inverted(a: Formula, mask: Formula) -> Formula:
+    if mask.value != -1:
+        raise NoBoundError
+    return mask - a
+
+
 def _power(bits: Formula) -> Formula:
     if bits.value is None:
         raise NoBoundError
@@ -50,6 +64,8 @@ _ARITHMETIC: dict[str, Callable[[Formula, Formula], Formula]] = {
     "shl": lambda a, b: a * _power(b),
     "sub": operator.sub,
     "and": _masked,
+    "or": _filled,
+    "xor": _inverted,
 }
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
