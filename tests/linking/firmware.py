@@ -21,7 +21,7 @@ __attribute__((used, section(".stack"))) static uint32_t stack[8192];
 def quietly(*command, folder):
     """A warning is a failure."""
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout
 
 
@@ -36,7 +36,7 @@ def link(core, folder, source, *others, compiler="gcc", fpu=None):
         quietly("arm-none-eabi-gcc", f"-mcpu={cpu}", *flags, "-nostdlib", *sources, *linking, folder=folder)
     else:
         zig = sys.executable, "-m", "ziglang"
-        flags += ["--target=thumb-none-eabihf", f"-mcpu={core}", "-fno-exceptions", "-c"]
+        flags += ["--target=thumb-none-eabihf", f"-mcpu={core}", "-fno-exceptions", "-ffunction-sections", "-c"]
         flags += [f"-isystem{package_folder('ziglang') / 'lib/include'}"]
         quietly(*zig, "clang", *flags, *sources, folder=folder)
         quietly(*zig, "ld.lld", "app.o", "startup.o", *linking, folder=folder)

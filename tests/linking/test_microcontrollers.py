@@ -129,7 +129,7 @@ def test_copies_and_division_are_right_at_any_alignment_and_size(core, tmp_path)
     rows = [(a, b, abs(a) // abs(b) * (-1 if a * b < 0 else 1)) for a in [0, *values] for b in values]
     table = ", ".join(f"{{{a}LL, {b}LL, {quotient}LL, {a - quotient * b}LL}}" for a, b, quotient in rows)
     source = HELPERS % (Path(bare.__file__).with_name("helpers.c"), table)
-    firmware.boot(core, firmware.link(core, tmp_path, source, compiler="clang"))
+    firmware.boot(core, firmware.link(core, tmp_path, source, "--gc-sections", compiler="clang"))
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from tests.linking import firmware
 from tests.support import onnx_models
 from tests.support.reference import Layer
 from tvm_rnn.compiler.linking.bare import listing, stack
-from tvm_rnn.compiler.linking.bare.formulas import LARGER, Formula
+from tvm_rnn.compiler.linking.bare.formulas import Formula
+from tvm_rnn.compiler.linking.bare.polynomials import LARGER
 from tvm_rnn.runtime import library
 
 CONVOLUTIONS = """(float[B, 2, T] x) => (float[B, 2, U] y) {
@@ -41,10 +42,12 @@ static void try(const net_dims *dims, size_t workspace_size, size_t state_size, 
   CHECK(needed && needed <= workspace_size && workspace_size <= sizeof workspace);
   CHECK(needed == workspace_size || !is_exact);
   CHECK(net_state_size(dims) == state_size);
-  if (state_size) MEASURED(!net_reset(dims, state));
+  void *own = state_size ? state : NULL;
+  if (own) MEASURED(!net_reset(dims, own));
   for (int i = 0; i < 3; i++) {
-    MEASURED(!net_run(dims, &inputs, &outputs, state_size ? state : NULL, workspace, workspace_size));
-    MEASURED(!net_run_parallel(dims, &inputs, &outputs, NULL, workspace, workspace_size, in_turn, NULL));
+    MEASURED(!net_run(dims, &inputs, &outputs, own, workspace, workspace_size));
+    MEASURED(!net_run(dims, &inputs, &outputs, NULL, workspace, workspace_size + state_size));
+    MEASURED(!net_run_parallel(dims, &inputs, &outputs, own, workspace, workspace_size, in_turn, NULL));
   }
 #ifdef NET_STRIDE
   static net_counts counts;

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
-from tvm_rnn.compiler.linking.bare.formulas import LARGER
+from tvm_rnn.compiler.linking.bare.polynomials import LARGER
 from tvm_rnn.compiler.linking.bare.sizing import Function
 from tvm_rnn.compiler.linking.header import CInterface
 from tvm_rnn.errors import Error
@@ -58,6 +58,7 @@ def declarations(interface: CInterface, functions: Mapping[str, Function], sizes
         if (formula := functions[name]([f"({field})" for field in fields])) is not None
     ]
     return Template(f"\n{plain}\n" + f"\n{free}" * bool(fields and macros)).substitute(
+        name=interface.name,
         guard=guard,
         call=f"a call with {call}" if fields else "any call",
         sizes="\n".join(f"#define {guard}_{name} {size}" for name, size in sizes.bytes.items()),

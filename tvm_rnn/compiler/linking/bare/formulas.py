@@ -1,112 +1,73 @@
-"""Sizes as polynomials, which stay short however many buffers add to them."""
+"""Sizes as the largest of some polynomials. A workspace is one, as it must hold its highest pile of buffers."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
 
-LARGER = "TVM_RNN_LARGER"  # the header's macro
-_LONGEST = 20_000  # characters that a maximum may expand to, before a looser bound takes its place
+from tvm_rnn.compiler.linking.bare.polynomials import Polynomial
 
-Product = tuple[str, ...]  # of C expressions that are never negative
-
-
-class NoBoundError(Exception):
-    """The arithmetic is not of a kind that a formula can follow."""
+_MOST_OPTIONS = 32
 
 
 @dataclass(frozen=True)
 class Formula:
-    terms: Mapping[Product, int]
-    is_exact: bool = True  # or else it is an upper bound
+    options: Sequence[Polynomial]  # of which none is sure to cover another
 
     @staticmethod
     def of(value: int | str) -> "Formula":
-        return Formula({(value,): 1} if isinstance(value, str) else {(): value} if value else {})
+        return Formula([Polynomial.of(value)])
 
     @property
     def value(self) -> int | None:
-        return self.terms.get((), 0) if self.is_exact and not any(self.terms) else None
+        return None if self.options[1:] else self.options[0].value
+
+    @property
+    def is_exact(self) -> bool:
+        return all(option.is_exact for option in self.options)
 
     @property
     def is_natural(self) -> bool:
-        """Whether it is sure not to be negative."""
-        return all(factor > 0 for factor in self.terms.values())
+        return any(option.is_natural for option in self.options)
+
+    def as_bound(self) -> "Formula":
+        return Formula([replace(option, is_exact=False) for option in self.options])
 
     def __str__(self) -> str:
-        """As C, in 64 bits."""
-        terms = (" * ".join([f"{factor}LL", *product]) for product, factor in sorted(self.terms.items()))
-        return " + ".join(terms).replace("+ -", "- ") or "0"
+        return str(_joined(self.options))
 
     def __add__(self, other: "Formula") -> "Formula":
-        return self._combined(other, lambda a, b: a + b)
+        few, many = sorted((self.options, other.options), key=len)
+        few = few if len(few) * len(many) <= _MOST_OPTIONS else [_joined(few)]
+        return _largest(a + b for a in many for b in few)
 
     def __sub__(self, other: "Formula") -> "Formula":
-        return self + other * Formula.of(-1)
+        return _largest(option - _joined(other.options) for option in self.options)
 
     def __mul__(self, other: "Formula") -> "Formula":
-        if not (self.is_exact or other.is_natural) or not (other.is_exact or self.is_natural):
-            raise NoBoundError
-        terms: Counter[Product] = Counter()
-        for first, a in self.terms.items():
-            terms.update({tuple(sorted(first + second)): a * b for second, b in other.terms.items()})
-        return Formula({product: n for product, n in terms.items() if n}, self.is_exact and other.is_exact)
+        factor = _joined(other.options)
+        return _largest(option * factor for option in (self.options if factor.is_natural else [_joined(self.options)]))
 
     def __floordiv__(self, other: "Formula") -> "Formula":
-        """C rounds towards zero, so what it divides is never negative."""
-        if (divisor := other.value) is None and other.is_exact and self.is_natural and other.is_natural:
-            return self._like(f"(({self}) / {LARGER}({other}, 1))")
-        if divisor is None or divisor < 0:
-            raise NoBoundError
-        if not divisor:
-            return Formula.of(0)  # as in entry.c
-        varying = [factor for product, factor in self.terms.items() if product]
-        if self.is_exact and varying and max(varying) < 0:
-            return Formula.of(0) - (Formula.of(divisor - 1) - self) // other
-        whole = {product: n // divisor for product, n in self.terms.items() if n // divisor}
-        rest = {product: n % divisor for product, n in self.terms.items() if n % divisor}
-        if not any(rest):
-            return Formula(whole, self.is_exact)
-        common = gcd(divisor, *(n for product, n in rest.items() if product))
-        numerator = Formula({product: n // common for product, n in rest.items() if n // common})
-        return Formula(whole) + self._like(f"(({numerator}) / {divisor // common})")
+        options = self.options if other.value is not None else [_joined(self.options)]
+        return _largest(option // _joined(other.options) for option in options)
 
     def larger(self, other: "Formula") -> "Formula":
-        found = self._extreme(other, f"{LARGER}({{}}, {{}})")
-        if found is None:
-            return self._combined(other, max)
-        is_short = _expanded_length(str(found)) <= _LONGEST
-        return found if is_short else replace(self._combined(other, max), is_exact=False)
+        return _largest([*self.options, *other.options])
 
     def smaller(self, other: "Formula") -> "Formula":
-        return self._extreme(other, f"(-{LARGER}(-({{}}), -({{}})))") or self._combined(other, min)
-
-    def _extreme(self, other: "Formula", choice: str) -> "Formula | None":
-        """What the two share, and the `choice` between what is left of each. None if one is always the larger."""
-        shared = self._combined(other, min)
-        rests = [each._combined(shared, lambda own, both: own - both).terms for each in (self, other)]
-        if not all(rests):
-            return None
-        common = gcd(*(factor for rest in rests for factor in rest.values()))
-        reduced = (Formula({product: factor // common for product, factor in rest.items()}) for rest in rests)
-        return shared + Formula.of(common) * Formula.of(choice.format(*reduced))
-
-    def _like(self, text: str) -> "Formula":
-        return replace(Formula.of(text), is_exact=self.is_exact)
-
-    def _combined(self, other: "Formula", function: Callable[[int, int], int]) -> "Formula":
-        terms = {key: function(self.terms.get(key, 0), other.terms.get(key, 0)) for key in {*self.terms, *other.terms}}
-        return Formula({product: n for product, n in terms.items() if n}, self.is_exact and other.is_exact)
+        return Formula([_joined(self.options).smaller(_joined(other.options))])
 
 
-def _expanded_length(text: str) -> int:
-    """The macro repeats its arguments, so nested ones grow exponentially."""
-    copies, length = [1], 0
-    for word in re.findall(rf"{LARGER}\(|.", text):
-        length += copies[-1]
-        if word == ")":
-            copies.pop()
-        elif word.endswith("("):
-            copies.append(copies[-1] * (1 if word == "(" else 2))
-    return length
+def _largest(options: Iterable[Polynomial]) -> Formula:
+    given = list(options)
+    kept: list[Polynomial] = []
+    for option in given:
+        if not any(other.covers(option) for other in kept):
+            kept = [*(other for other in kept if not option.covers(other)), option]
+    found = Formula(kept if len(kept) <= _MOST_OPTIONS else [_joined(kept)])
+    return found if all(option.is_exact for option in given) else found.as_bound()
+
+
+def _joined(options: Sequence[Polynomial]) -> Polynomial:
+    """As a balanced tree, which expands the least."""
+    half = len(options) // 2
+    return _joined(options[:half]).larger(_joined(options[half:])) if half else options[0]

@@ -6,11 +6,11 @@ clang inlines them and unrolls their loops. What is left in LLVM's IR is arithme
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import reduce
 from graphlib import TopologicalSorter
 
-from tvm_rnn.compiler.linking.bare.formulas import Formula, NoBoundError
+from tvm_rnn.compiler.linking.bare.formulas import Formula
+from tvm_rnn.compiler.linking.bare.polynomials import NoBoundError
 
 Value = Formula | None  # None if it is not known
 _OPERAND = re.compile(r"%[\w.]+|(?<![\w#!.])-?\d+\b|\b(?:true|false|undef|poison)\b")
@@ -132,7 +132,7 @@ def _either(values: Iterable[Value]) -> Value:
     if all(option == options[0] for option in options):
         return options[0] if options else None
     known = [option for option in options if option is not None]
-    return replace(reduce(Formula.larger, known), is_exact=False) if len(known) == len(options) else None
+    return reduce(Formula.larger, known).as_bound() if len(known) == len(options) else None
 
 
 def _computed(text: str, operands: list[Value]) -> Value:
