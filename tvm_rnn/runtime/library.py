@@ -147,6 +147,8 @@ def _read_section(code: bytes, path: Path, copy_to: BinaryIO | None) -> Library:
         raise _corrupted(path)
     if copy_to:
         copy_to.write(code)
+    if is_archive:  # whose own hash is the same for any weights
+        digest = hashlib.sha256(code).digest()
     return Library(parse_manifest(text, path), digest.hex(), version, is_archive)
 
 
