@@ -42,6 +42,9 @@ pytestmark = pytest.mark.slow
         ("armeabi-v7a", "armv7a-linux-androideabi"),
         ("arm64-apple-darwin", "aarch64-macos"),
         ("llvm -mcpu=Cortex-A53", "cortex-a53"),
+        ("Cortex-M4F", "cortex-m4"),
+        ("llvm -mtriple=thumbv7em-none-eabihf -mcpu=cortex-m7", "cortex-m7"),
+        ("llvm -mtriple=arm-none-eabi -mcpu=cortex-m55 -mfloat-abi=hard", "cortex-m55"),
     ],
 )
 def test_targets_as_people_type_them(typed, meant):
@@ -52,7 +55,7 @@ def test_targets_as_people_type_them(typed, meant):
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        *((name, f"NEON.*found {name}, which has none") for name in ("armeabi", "armv6", "arm1176jzf-s", "cortex-m4")),
+        *((name, f"NEON.*found {name}, which has none") for name in ("armeabi", "armv6", "arm1176jzf-s", "cortex-r5")),
         ("x86_64-apple-macos", "aarch64 or one of its cores, found x86_64"),
         ("arm64-apple-ios-simulator", "system.*simulator"),
         ("cortex-a555", "such as cortex-a55.*found 'cortex-a555'"),
@@ -64,6 +67,26 @@ def test_targets_as_people_type_them(typed, meant):
 def test_a_target_is_refused_for_the_true_reason(target, reason, os):
     with pytest.raises(tvm_rnn.Error, match=reason):
         targets.resolve(target, os)
+
+
+@pytest.mark.parametrize(
+    ("target", "os", "reason"),
+    [
+        ("cortex-m0plus", None, "cortex-m4.*found cortex-m0plus, which has no FPU"),
+        ("cortex_m55", None, "such as cortex-m55"),
+        ("thumbv7em-none-eabihf", None, "cortex-m4.*cortex-m85"),
+        ("llvm -mtriple=arm-none-eabi -mcpu=cortex-m4", None, "hard float.*found soft"),
+        ("llvm -mcpu=cortex-m4 -mfloat-abi=softfp", None, "hard float.*found softfp"),
+        ("llvm -mcpu=cortex-m55 -mattr=-mve", None, "fixed instructions"),
+        ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-m55", None, "triple"),
+        ("cortex-m55", "android", "no operating system"),
+        ("cortex-m4,cortex-m7", None, "serves one core"),
+        ("cortex-m55,cortex-a55", None, "one architecture"),
+    ],
+)
+def test_a_microcontrollers_target_is_refused_for_the_true_reason(target, os, reason):
+    with pytest.raises(tvm_rnn.Error, match=reason):
+        targets.variants(target, os)
 
 
 def test_the_emulators_core_as_people_type_it():

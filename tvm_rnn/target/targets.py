@@ -19,7 +19,7 @@ from tvm_rnn.target.description import Target
 from tvm_rnn.target.microcontrollers import MICROCONTROLLERS
 from tvm_rnn.target.platforms import ANDROID_ABIS, PLATFORMS
 
-_SPELLINGS = {"arm64": "aarch64", "amd64": "x86_64"}
+_SPELLINGS = {"arm64": "aarch64", "amd64": "x86_64", "cortex-m4f": "cortex-m4", "cortex-m7f": "cortex-m7"}
 _SPELLINGS |= {abi: f"{name}-linux-android" for abi, name in ANDROID_ABIS.items() if abi != name}
 _ARMV7 = re.compile(r"arm(32|hf|v7(-?a|l|hf|ve)?|v8l)?|thumbv7a?|aarch32")
 _WITHOUT_NEON = re.compile(r"arm(el|eabi|v[4-7].*)|thumb.*")
@@ -37,7 +37,7 @@ def resolve(target: Any, os: str | None = None) -> Target:
         raise mismatch("the kind of target", "llvm", repr(options["kind"]))
     triple, core = (str(options.get(key, "")).lower() for key in ("mtriple", "mcpu"))
     if core.startswith("cortex-m") or _M_PROFILE.match(triple or core):
-        return _microcontroller(core, triple, options.get("mattr", []), os)
+        return _microcontroller(core, triple, options, os)
     architecture = _architecture_of(triple, core)
     os = _system_of(triple, architecture, os)
 
@@ -86,16 +86,16 @@ def of_device(core: str, cpu: Cpu, os: str | None = None) -> Target:
     return Target(cpu.architecture, named.core, features, named.os)
 
 
-def _microcontroller(core: str, triple: str, attributes: Any, os: str | None) -> Target:
+def _microcontroller(core: str, triple: str, options: Mapping[str, Any], os: str | None) -> Target:
     if core not in MICROCONTROLLERS:
         is_plain = re.fullmatch(r"cortex-m(0|0plus|0\+|1|3|23)", core)
         found = f"{core}, which has no FPU" if is_plain else core or triple
         raise mismatch("a microcontroller's target", one_of(MICROCONTROLLERS), found)
     if triple and (not re.match("thumb|arm(?!64)", triple) or re.search("linux|apple|windows", triple)):
         raise mismatch(f"the triple of a target for {core}", MICROCONTROLLERS[core].triple, repr(triple))
-    if triple.endswith("eabi"):
-        raise mismatch("the target's ABI", f"hard float, as in {MICROCONTROLLERS[core].triple}", repr(triple))
-    if attributes:
+    if (abi := options.get("mfloat-abi", "soft" if triple.endswith("eabi") else "hard")) != "hard":
+        raise mismatch("the target's ABI", f"hard float, as in {MICROCONTROLLERS[core].triple}", f"{abi} float")
+    if attributes := options.get("mattr"):
         raise _unusable(str(attributes), f"the code for {core} has fixed instructions")
     if os not in (None, microcontrollers.SYSTEM):
         raise Error(f"{core} runs no operating system: leave out `os`")
@@ -143,7 +143,8 @@ def _architecture_of(triple: str, core: str) -> str:
     owners = [architecture for architecture in FEATURES if core in llvm.cores(architecture)]
     is_old = owners == ["armv7"] and not re.match("cortex-a|krait|swift", core)
     if is_old or (named != "armv7" and _WITHOUT_NEON.fullmatch(named or core)):
-        raise mismatch("the target", "one with NEON, from armv7 up", f"{core or triple}, which has none")
+        expected = "one with NEON, from armv7 up, or else a Cortex-M with an FPU"
+        raise mismatch("the target", expected, f"{core or triple}, which has none")
     if core and not owners and not named:
         raise _unknown(core)
     architecture = named or (owners[0] if owners else local_cpu().architecture)
@@ -198,6 +199,6 @@ def _unusable(attribute: str, reason: str) -> Error:
 
 
 def _unknown(target: object) -> Error:
-    (similar,) = get_close_matches(str(target), llvm.cores("aarch64"), 1) or ["cortex-a55"]
+    (similar,) = get_close_matches(str(target), {*llvm.cores("aarch64"), *MICROCONTROLLERS}, 1) or ["cortex-a55"]
     expected = f"host, aarch64, armv7, an Android ABI, an LLVM core name such as {similar}, or a TVM llvm target"
     return mismatch("target", expected, repr(target))
