@@ -29,6 +29,7 @@ class Formulas(Model):
 @pytest.fixture(
     params=[
         *((device, TARGETS[device]) for device in ("local", "emulator", "emulator:cortex-a7")),
+        *((f"emulator:{core}", core) for core in ("cortex-m4", "cortex-m55")),
         ("local", "x86-64"),
     ],
     ids=lambda pair: pair[1],

@@ -11,7 +11,7 @@ from tests.support import native
 from tests.support.reference import ACTIVATIONS, Layer, assert_close
 from tvm_rnn import layers
 from tvm_rnn.compiler import records
-from tvm_rnn.ops.linear import HALF_PEAK
+from tvm_rnn.ops.linear import HALF_PEAK, halve
 from tvm_rnn.runtime import library
 from tvm_rnn.schedules.matmul.families import FAMILIES, choose_family
 from tvm_rnn.schedules.weights.formats import FP16, INT8
@@ -29,6 +29,12 @@ CASES = [
     ("vmla", "cortex-a8", r"vmla.f32\s+q\d+, q\d+, d\d+\["),
     ("vcvt", "cortex-a7", r"vcvt.f32.f16\s+q"),
     ("vmlal", "cortex-a8", "vpadal.s16"),
+    ("vfma", "cortex-m55", r"vfma.f32\s+q\d, q\d, r"),
+    ("vfma.f16", "cortex-m55", r"vfma.f16\s+q\d, q\d, r"),
+    ("vmladava", "cortex-m55", "vmla(da)?va.s8"),
+    *(("float32", core, r"vldr\s+d15") for core in ("cortex-m4", "cortex-m7")),
+    *(("vcvtb", core, "vcvtt.f32.f16") for core in ("cortex-m4", "cortex-m7")),
+    *(("smlad", core, "smlad") for core in ("cortex-m4", "cortex-m7")),
     ("float32", "haswell", "vfmadd"),
     ("vcvtph2ps", "haswell", "vcvtph2ps"),
     ("vpmaddubsw", "haswell", "vpmaddubsw"),
@@ -55,7 +61,7 @@ def in_half_precision(x, weight):
 
 
 def plain_loop(family, x, weight):
-    if family.name == "half":
+    if family.convert is halve:
         return in_half_precision(x, weight)
     if family.format.precision == "int8":
         if family.row_scales:
@@ -134,7 +140,7 @@ def test_the_largest_sums_that_fp16_multiplication_accepts_do_not_overflow(compi
     np.testing.assert_allclose(y, x @ weight.T, rtol=1e-2)
 
 
-@pytest.mark.parametrize("core", ["cortex-a53", "cortex-a55", "cortex-a76", "cortex-a8"])
+@pytest.mark.parametrize("core", ["cortex-a53", "cortex-a55", "cortex-a76", "cortex-a8", "cortex-m4", "cortex-m55"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_cells_in_each_pipelines_order(core, seed, guarded):
     rng = np.random.default_rng([seed, *core.encode()])

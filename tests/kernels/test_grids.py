@@ -17,6 +17,7 @@ GRIDS = {
     "unrounded": UNROUNDED,
 }
 CORES = ["haswell", "x86-64-v2", "cortex-a53", "cortex-a55", "cortex-a710", "aarch64,cortex-a76", "cortex-a8"]
+CORES += ["cortex-m7", "cortex-m55"]
 
 
 class Products(Model):

@@ -12,7 +12,7 @@ from tvm_rnn import layers
 from tvm_rnn.runtime import library
 from tvm_rnn.schedules.weights.formats import FORMATS
 
-CORES = ["host", "x86-64-v2", "cortex-a53", "cortex-a55", "cortex-a76", "cortex-a8"]
+CORES = ["host", "x86-64-v2", "cortex-a53", "cortex-a55", "cortex-a76", "cortex-a8", "cortex-m7", "cortex-m55"]
 
 
 @pytest.mark.parametrize("core", CORES)

@@ -67,6 +67,7 @@ class Rows(Products):
     [
         ("haswell", "int8"),
         ("cortex-a76", "fp32"),
+        *((core, precision) for core in ("cortex-m4", "cortex-m55") for precision in ("fp32", "fp16", "int8")),
         *(pytest.param(core, "fp32", marks=slow) for core in ("host", "cortex-a53", "cortex-a8")),
         *(
             pytest.param(core, "fp16", marks=slow)
@@ -97,11 +98,11 @@ def test_skipping_blocks_equals_the_dense_product_against_guard_pages(core, prec
     skipping.wanted = False
     (expected,) = guarded.each(model, device_of(core), [feeds], core, precision=precision)
     assert np.isnan(found["y1"][4]).all()
-    sums_halves = precision == "fp16" and core in ("cortex-a55", "cortex-a76")
+    sums_halves = precision == "fp16" and core in ("cortex-a55", "cortex-a76", "cortex-m55")
     assert_close(found, expected, atol=8e-3 if sums_halves else 1e-5)
 
 
-@pytest.mark.parametrize("core", ["haswell", *(pytest.param(f"cortex-a{n}", marks=slow) for n in (53, 55, 8))])
+@pytest.mark.parametrize("core", ["haswell", "cortex-a53", "cortex-a55", "cortex-a8", "cortex-m7", "cortex-m55"])
 def test_a_quantised_files_grid_is_met_exactly(core, guarded, skipping):
     stored, x = np.rint(127 * uniform(75, 107)), 10 * uniform(3, 107)
     stored[0], stored[1], x[1, :64], x[2, :64] = -128, 127, -9.3, 8.1

@@ -1,0 +1,72 @@
+"""What is particular to Cortex-M's kernels. Its families are in test_families.py, with the other cores'."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tvm_rnn
+from tests.kernels.test_sparse import blocks_of, pruned, skipping, uniform  # noqa: F401
+from tests.support import native, onnx_models
+from tests.support.reference import Layer
+from tvm_rnn import layers
+from tvm_rnn.schedules.weights.formats import FORMATS
+
+M4, M7, M55 = (f"emulator:cortex-m{number}" for number in (4, 7, 55))
+
+
+@pytest.mark.parametrize("device", [M4, M7, M55])
+def test_activations_are_accurate_and_saturate_exactly(device, compiled, tmp_path):
+    x = np.float32([*np.linspace(-100, 100, 40001), np.inf, -np.inf, 3e38, -3e38, 1e-20, np.nan])
+    text = "(float[N] x) => (float[N] t, float[N] s) { t = Tanh(x) s = Sigmoid(x) }"
+    found = compiled(onnx_models.read(tmp_path, text), device).run({"x": x})
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(found["t"], np.tanh(x.astype(np.float64)), rtol=1e-6)
+        np.testing.assert_allclose(found["s"], 1 / (1 + np.exp(-x.astype(np.float64))), rtol=1e-6, atol=1e-37)
+    assert set(abs(found["t"][abs(x) >= 10])) == {np.nanmax(abs(found["t"]))} == {1}
+
+    net = compiled(layers.LSTM(np.zeros((20, 1)), np.zeros((20, 5)), np.repeat([-30.0, 30, 1, 30], 5)), device)
+    c0 = np.float32([[[1e-6, -0.3, 0, 7, -20]]])
+    np.testing.assert_array_equal(net.run({"x": np.zeros((1000, 1, 1)), "c0": c0})["c_n"], c0)
+
+
+def test_heliums_gates_do_not_divide(tmp_path):
+    code = native.disassembly(tvm_rnn.build(Layer("LSTM", 8, 8).model, tmp_path / "m.a", "cortex-m55"))
+    assert re.search(r"vfms.f32\s+q", code) and "vdiv" not in code
+
+
+@pytest.mark.parametrize("device", [M4, M55])
+def test_integers_keep_their_64_bits_although_indices_do_not(device, compiled, tmp_path):
+    text = """(int64[N] x) => (int64[N] hashed, int64[N] total, int64[N] order) {
+        zero = Constant<value_int = 0>()  one = Constant<value_int = 1>()  big = Constant<value_int = 2000000011>()
+        n = Size(x)  i = Range(zero, n, one)  scaled = Mul(i, big)  sum = Add(scaled, x)  hashed = Div(sum, n)
+        total = CumSum(x, zero)  k = Shape(x)  values, order = TopK(x, k)
+    }"""
+    x = np.random.default_rng(0).integers(2**50, size=37)
+    found = compiled(onnx_models.read(tmp_path, text), device).run({"x": x})
+    np.testing.assert_array_equal(found["hashed"], (np.arange(37) * 2000000011 + x) // 37)
+    np.testing.assert_array_equal(found["total"], x.cumsum())
+    np.testing.assert_array_equal(found["order"], np.argsort(-x))
+    with pytest.raises(tvm_rnn.Error, match=str(2**32 + 1)):
+        compiled(layers.Embedding(np.ones((5, 3))), device).run({"x": [[2**32 + 1]]})
+
+
+@pytest.mark.parametrize("device", [M7, M55])
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_depths_around_a_word_a_vector_and_a_block(device, precision, guarded):
+    """Rounding leaves such weights and inputs as they are, so every family must be exact."""
+    rng = np.random.default_rng(0)
+    for depth in 7, 17, 24, 33, 300:
+        weight, x = (rng.integers(-1, 2, shape).astype("f") for shape in ((45, depth), (3, 1, depth)))
+        weight[:, 0] = x[..., 0] = 1
+        y = guarded(layers.Dense(weight), device, {"x": x}, precision=precision)["y"]
+        np.testing.assert_allclose(y, x @ weight.T, atol=2e-5, err_msg=f"depth {depth}")
+
+
+@pytest.mark.parametrize("device", [M55])
+def test_helium_gathers_inputs_beyond_the_reach_of_a_byte(device, guarded, skipping):  # noqa: F811
+    for block, depth in ((4, 1), 300), ((4, 4), 1100):
+        weight, x = pruned(uniform(24, depth), block), np.sign(uniform(2, 1, depth))
+        y = guarded(layers.Dense(weight), device, {"x": x}, precision="int8")["y"]
+        assert blocks_of(guarded.library) == ["{}x{}".format(*block)]
+        np.testing.assert_allclose(y, x @ FORMATS["int8"].fitted(weight).rounded(weight).T, atol=2e-5)
