@@ -6,7 +6,8 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 WORDS ?= activationist
 
 EMULATOR := qemu-user libstdc++6-arm64-cross libc6-armhf-cross
-TESTING := $(EMULATOR) cmake gcc g++ openssh-client openssh-server adb busybox dropbear-bin libnss-wrapper mksh toybox musl-tools
+MICROCONTROLLERS := qemu-system-arm gcc-arm-none-eabi
+TESTING := $(EMULATOR) $(MICROCONTROLLERS) cmake gcc g++ openssh-client openssh-server adb busybox dropbear-bin libnss-wrapper mksh toybox musl-tools
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

@@ -19,9 +19,14 @@ from tvm_rnn.compiler.options import Options
 from tvm_rnn.runtime import inputs as checks
 from tvm_rnn.runtime import library
 from tvm_rnn.target import targets
+from tvm_rnn.target.microcontrollers import MICROCONTROLLERS
 
 TARGETS = {"local": "host", "emulator": "cortex-a55", "emulator:cortex-a53": "aarch64"}
-TARGETS |= {f"emulator:{core}": core for core in ("cortex-a7", "cortex-a8")}
+TARGETS |= {f"emulator:{core}": core for core in ("cortex-a7", "cortex-a8", *MICROCONTROLLERS)}
+
+
+def suffix(device):
+    return ".a" if "cortex-m" in device else ".so"
 
 
 def pytest_configure(config):
@@ -71,7 +76,8 @@ def compiled(tmp_path):
 
     def build_and_load(model, device="local", **options):
         options.setdefault("target", TARGETS[device])
-        nets.append(tvm_rnn.load(tvm_rnn.build(model, tmp_path / f"model{next(numbers)}.so", **options), device))
+        path = tmp_path / f"model{next(numbers)}{suffix(device)}"
+        nets.append(tvm_rnn.load(tvm_rnn.build(model, path, **options), device))
         return nets[-1]
 
     yield build_and_load
@@ -102,7 +108,9 @@ def guarded(tmp_path_factory):
 
         C makes each call once for each set of `unwanted` outputs, which it passes as NULL.
         """
-        path = tvm_rnn.build(model, folder / "model.so", target or TARGETS[device], **options)
+        path = check.library = tvm_rnn.build(
+            model, folder / f"model{suffix(device)}", target or TARGETS[device], **options
+        )
         manifest, results, stdin, expected = library.read(path).manifest, [], b"", []
         with tvm_rnn.load(path, device) as net:
             for inputs in calls:
@@ -110,6 +118,8 @@ def guarded(tmp_path_factory):
                     results.append(net.run(inputs))
                 except tvm_rnn.Error as error:
                     results.append(error)
+        if path.suffix == ".a":  # a microcontroller has no pages, so its emulator guards each buffer itself
+            return results
         for (inputs, result), names in itertools.product(zip(calls, results, strict=True), unwanted):
             outputs = None if isinstance(result, tvm_rnn.Error) else result
             stdin += _guarded_call(manifest, inputs, outputs, names)

@@ -52,5 +52,7 @@ def disassembly(library):
     """An older llvm-objdump decodes only the extensions that it is told of."""
     header = llvm("readelf", "--file-header", library)
     extensions = ["--mattr=+v9.3a,+fullfp16,+fp16fml,+sve2,+sme,+crypto,+sha3,+mte"] if "AArch64" in header else []
-    extensions += ["--mattr=+neon,+vfp4"] * ("ELF32" in header)
+    if "ELF32" in header:
+        is_archive = str(library).endswith(".a")
+        extensions += ["--triple=thumbv8.1m.main", "--mcpu=cortex-m55"] if is_archive else ["--mattr=+neon,+vfp4"]
     return llvm("objdump", "-d", "--no-show-raw-insn", "--no-leading-addr", *extensions, library)

@@ -39,7 +39,7 @@ def install(folder):
 
     order, assemble, link_freestanding = ordering.ordered, link.assembly, toolchain.link_freestanding
     orderer = _source("schedules/backends/**/*.py", "schedules/lowering.py")
-    assembler = _source("compiler/linking/assembly.py", "schedules/backends/assembly.py", "target/*.py")
+    assembler = _source("compiler/linking/assembly.py", "schedules/backends/**/*.py", "target/*.py")
 
     def ordered(function, pipeline, roles):
         key = orderer, tvm.ir.save_json(function), repr(pipeline._replace(spelled=None)), repr(roles)

@@ -14,6 +14,7 @@ from tvm_rnn.cli.report import Report, table
 from tvm_rnn.cli.running import made_up_inputs, named, read_input
 from tvm_rnn.cli.sound import Sound
 from tvm_rnn.errors import Error, mismatch
+from tvm_rnn.runtime.call import Call
 from tvm_rnn.runtime.inputs import checked_inputs
 from tvm_rnn.runtime.net import open_library
 from tvm_rnn.runtime.stream import usual_call
@@ -29,6 +30,8 @@ def bench(
     if input and shapes:
         raise mismatch("--input and --shapes", "at most one of them", "both")
     budget = arguments.optional_positive("--budget", budget)
+    if budget is not None and _counts_instructions(options["device"]):
+        raise Error(f"--budget is a time, but {options['device']} only counts instructions: leave it out")
     with _built(library, shapes, options["device"], options.pop("size")) as path:
         data, lines, *_ = measured(path, read_input(input) if input else None, shapes, runs, **options)
     if budget is None:
@@ -40,13 +43,18 @@ def bench(
     return Report(data, [*lines, verdict], verdict * bool(worst > budget))
 
 
+def _counts_instructions(device: str) -> bool:
+    return device.lower().startswith("emulator:cortex-m")
+
+
 @contextmanager
 def _built(file: str, shapes: Mapping[str, Any], device: str, size: float) -> Iterator[Path]:
     if not is_model(file):
         yield Path(file)
         return
     with scratch_folder() as folder:
-        yield tvm_rnn.build(tvm_rnn.read(file, size), folder / "model.so", device=device, shapes=shapes)
+        name = "model.a" if _counts_instructions(device) else "model.so"
+        yield tvm_rnn.build(tvm_rnn.read(file, size), folder / name, device=device, shapes=shapes)
 
 
 def measured(
@@ -72,6 +80,8 @@ def measured(
         call = usual_call(loaded, inputs)
         core = getattr(loaded.session, "core", "") if getattr(loaded.session, "emulated", False) else ""
         data: dict[str, Any] = {"device": device, "emulated": bool(core)}
+        if _counts_instructions(device):
+            return _counted(call, data, core, layers)
         if core:  # QEMU's own time says nothing about the core that it stands for
             data["estimate"], lines, shares = _estimate(library, inputs, core, manifest["threads"], layers)
             median = data["estimate"]["warm_us"]
@@ -82,12 +92,31 @@ def measured(
             data |= {"runs": runs, "median_us": median, "p99_us": p99, "worst_us": worst}
             lines = [f"median {median:,.1f} us, p99 {p99:,.1f} us, over {runs:,} runs on {device}"]
     if layers:
-        ranked = sorted(shares.items(), key=lambda item: -item[1])
-        data["layers"] = [
-            {"name": n or "(the call)", "us": share * median, "share": share} for n, share in ranked if share
-        ]
-        rows = [(layer["name"], f"{layer['us']:,.1f}", f"{layer['share']:.1%}") for layer in data["layers"]]
+        data["layers"], rows = _by_layer(shares, "us", median, ",.1f")
         lines = [*table([("layer", "estimated us" if core else "us", "share"), *rows]), *lines]
+    return Report(data, lines)
+
+
+def _by_layer(
+    shares: Mapping[str, float], unit: str, total: float, form: str
+) -> tuple[list[dict[str, Any]], list[tuple[str, ...]]]:
+    """For --json, and for a table."""
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    layers: list[dict[str, Any]] = [
+        {"name": name or "(the call)", unit: share * total, "share": share} for name, share in ranked if share
+    ]
+    return layers, [(layer["name"], format(layer[unit], form), f"{layer['share']:.1%}") for layer in layers]
+
+
+def _counted(call: Call, data: dict[str, Any], core: str, layers: bool) -> Report:
+    data["instructions"] = count = call.instructions()
+    lines = [
+        f"{count:,} instructions a call, counted on an emulated {core}",
+        "instructions are not cycles: the time depends on the core, and on the chip's memory",
+    ]
+    if layers:
+        data["layers"], rows = _by_layer(call.shares(1), "instructions", count, ",.0f")
+        lines = [*table([("layer", "instructions", "share"), *rows]), *lines]
     return Report(data, lines)
 
 

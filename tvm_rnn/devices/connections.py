@@ -12,8 +12,9 @@ from tvm_rnn.devices.address import Address, parse_device
 from tvm_rnn.devices.attached import attached_server
 from tvm_rnn.devices.bundle import server_bundle, server_command
 from tvm_rnn.devices.clusters import CLUSTERS
-from tvm_rnn.devices.emulator import DEFAULT_CORE, emulated_server, is_32_bit, link_to_emulator
+from tvm_rnn.devices.emulator import DEFAULT_CORE, emulated_server, is_32_bit, is_microcontroller, link_to_emulator
 from tvm_rnn.devices.link import Link
+from tvm_rnn.devices.microcontroller import MicrocontrollerSession
 from tvm_rnn.devices.process import ServerProcess
 from tvm_rnn.devices.session import RemoteSession
 from tvm_rnn.devices.sockets import Endpoint
@@ -28,9 +29,11 @@ _shared: dict[tuple[str, str | None], RemoteSession] = {}
 _locks: defaultdict[tuple[str, str | None], threading.Lock] = defaultdict(threading.Lock)
 
 
-def connect(device: str, cluster: str | None = None) -> RemoteSession | StubSession:
+def connect(device: str, cluster: str | None = None) -> RemoteSession | StubSession | MicrocontrollerSession:
     """This process's session with a device. Each call is matched by one `close`."""
     address, cluster = parse_device(device), _checked(cluster)
+    if address.kind == "emulator" and is_microcontroller(address.name):
+        return MicrocontrollerSession(device, address.name)
     if address.kind == "emulator" and is_32_bit(address.name):
         return StubSession(device, address.name)
     key = device, cluster

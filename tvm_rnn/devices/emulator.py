@@ -32,6 +32,10 @@ _lock = threading.Lock()
 _running: dict[tuple[str, ...], tuple[ServerProcess, Endpoint]] = {}
 
 
+def is_microcontroller(core: str) -> bool:
+    return core.startswith("cortex-m")
+
+
 def is_32_bit(core: str) -> bool:
     return core == "armv7" or core in llvm.cores("armv7") - llvm.cores("aarch64")
 
@@ -48,6 +52,8 @@ def emulator_command(core: str) -> list[str]:
 
 def emulated_server(name: str, core: str) -> tuple[ServerProcess, Endpoint]:
     """The server for `core`, which starts on first use and stays until this process ends."""
+    if is_microcontroller(core):
+        raise Error(f"{name} cannot serve a tracker, as it has no operating system: name it as the device itself")
     if is_32_bit(core):
         raise Error(f"{name} only runs and verifies libraries: tuning and serving need TVM, which has no 32-bit wheels")
     # QEMU may run another model in the place of this core. The probe finds the name here, even through a tracker.

@@ -147,19 +147,29 @@ class Call:
         """Seconds per call on the inputs that were just fed, by the device's clock."""
         return self._timed("run", [], number, repeat)
 
+    def instructions(self) -> int:
+        """That such a call executes, on a device that counts them."""
+        return int(self._loaded.module.instructions("run", self.arguments))  # type: ignore[attr-defined]
+
     def shares(self, number: int) -> dict[str, float]:
         """Each layer's part of the time of `number` such calls."""
         names = self._loaded.manifest["stages"]
         memory, handle = self._loaded.session.allocate((len(names),), "int64")
         memory[...] = np.zeros(len(names), np.int64)
-        self._timed("profile", [handle], number, 1)
+        if number > 1:
+            self._timed("profile", [handle], number, 1)
+        else:  # which needs no clock of the host's
+            self._loaded.module.function("profile")(handle, *self._filled())
         ticks = memory.copy()
         return dict(zip(names, (ticks / max(ticks.sum(), 1)).tolist(), strict=True))
 
     def _timed(self, function: str, first: list[Any], number: int, repeat: int) -> list[float]:
+        return self._loaded.module.time(function, [*first, *self._filled()], number, repeat)
+
+    def _filled(self) -> list[Any]:
         for position, shape, dtype in self._new:
             self.arguments[position] = np.empty(shape, dtype)
-        return self._loaded.module.time(function, [*first, *self.arguments], number, repeat)
+        return self.arguments
 
     def _refusal(self, status: int, with_sizes: bool = True) -> Error:
         manifest, (*sizes, _, found, limit) = self._loaded.manifest, self._dims.copy().tolist()[: len(self.sizes) + 3]

@@ -167,7 +167,7 @@ def open_library(path: Path, connect: Callable[[], Session]) -> Loaded:
     with files.scratch_folder() as folder:
         with _Copy(copy := folder / "library.so", "w") as file:
             manifest, digest, version, is_archive = library.read(path, copy_to=file)
-        if is_archive:
+        if is_archive and manifest["target"]["os"] != "none":
             raise Error(f"{path} is an archive, which only a linker can use: build a .so to run or verify the model")
         if manifest["target"]["os"] == "android":
             copy.write_bytes(elf.without_needed(copy.read_bytes()))
@@ -186,8 +186,10 @@ def open_library(path: Path, connect: Callable[[], Session]) -> Loaded:
 def _check_cpu(path: Path, manifest: Mapping[str, Any], session: Session) -> None:
     target = manifest["target"]
     if target["architecture"] != session.cpu.architecture:
-        found = target["architecture"] + ", which runs on emulator:cortex-a7" * (target["architecture"] == "armv7")
+        emulated = {"armv7": "cortex-a7", "cortex-m": target["core"]}.get(target["architecture"])
+        found = target["architecture"] + (f", which runs on emulator:{emulated}" if emulated else "")
         raise mismatch(f"the architecture of {path} on the device {session.name}", session.cpu.architecture, found)
     if missing := library.unmet(manifest, session.cpu.features):
         needs = f"is built for {target['core']} and needs {', '.join(missing)}"
-        raise Error(f"{path} {needs}, which the device {session.name} lacks")
+        remedy = f": use emulator:{target['core']}" * (target["os"] == "none")
+        raise Error(f"{path} {needs}, which the device {session.name} lacks{remedy}")

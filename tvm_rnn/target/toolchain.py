@@ -122,6 +122,14 @@ def assembled(source: Path, core: str) -> Path:
     return source.with_suffix(".o")
 
 
+def link_firmware(source: Path, core: str, script: Path, archive: Path) -> Path:
+    """A program for a microcontroller, of a C file and an archive alone."""
+    zig(*_bare_compiler(core), "-O1", "-c", source.name, folder=source.parent)
+    program = source.with_suffix(".elf")
+    zig("ld.lld", "--gc-sections", "-T", script, source.with_suffix(".o"), archive, "-o", program, folder=source.parent)
+    return program
+
+
 def unrolled_ir(source: Path) -> str:
     """LLVM's IR of a C file, with every call inlined and every loop of known length unrolled.
 
