@@ -30,6 +30,20 @@ def test_activations_are_accurate_and_saturate_exactly(device, compiled, tmp_pat
     np.testing.assert_array_equal(net.run({"x": np.zeros((1000, 1, 1)), "c0": c0})["c_n"], c0)
 
 
+@pytest.mark.parametrize("device", [M7, M55])
+def test_nothing_is_less_or_greater_than_a_nan(device, compiled, tmp_path):
+    text = """(float[N] x, float c) => (bool[] a, bool[] b, bool[] d, bool[] e, float[] r, float[] l, float[] k) {
+        zero = Constant<value_float = 0.0>()  low = Constant<value_float = -0.3>()
+        a = Less(x, c)  b = LessOrEqual(x, zero)  d = Greater(low, x)  above = GreaterOrEqual(c, x)  e = Not(above)
+        r = Relu(x)  l = Exp(x)  k = Clip(x, low, c)
+    }"""
+    x = np.float32(7 * [np.nan, -1, 0, 0.7, 2])
+    found = compiled(onnx_models.read(tmp_path, text), device).run({"x": x, "c": np.float32(0.7)})
+    expected = x < x[3], x <= 0, x < -0.3, ~(x <= x[3]), np.maximum(x, 0), np.exp(x), x.clip(-0.3, 0.7)
+    for (name, y), wanted in zip(found.items(), expected, strict=True):
+        np.testing.assert_allclose(y, wanted, rtol=1e-6, err_msg=name)
+
+
 def test_heliums_gates_do_not_divide(tmp_path):
     code = native.disassembly(tvm_rnn.build(Layer("LSTM", 8, 8).model, tmp_path / "m.a", "cortex-m55"))
     assert re.search(r"vfms.f32\s+q", code) and "vdiv" not in code

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tvm_rnn
-from tests.conftest import Choosing
+from tests.conftest import Choosing, suffix
 from tests.support import boards, onnx_models
 from tests.support.reference import Layer, assert_close
 from tvm_rnn import layers
@@ -68,6 +68,7 @@ def cover(space, tried, rng, every_tile, least):
         yield choices
 
 
+@pytest.mark.parametrize("device", ["local", "emulator", "emulator:cortex-m7", "emulator:cortex-m55"])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_every_option_gives_the_same_results(kernel, device, tmp_path):
     """Each device tries every option once, at one of the precisions. ARM builds are slow, so their tiles are a seeded
@@ -82,7 +83,7 @@ def test_every_option_gives_the_same_results(kernel, device, tmp_path):
         builds = cover(task.space, set() if EVERY_TILE else tried, rng, every_tile, least=2)
         default = None
         for choices in builds if EVERY_TILE or precision == "fp32" else itertools.islice(builds, 2):
-            path = task.compile(choices, tmp_path / "candidate.so")
+            path = task.compile(choices, tmp_path / f"candidate{suffix(device)}")
             assert library.read(path).manifest["layers"][0]["choices"] == choices
             with tvm_rnn.load(path, device) as net:
                 found = [net.run({"x": x})["y"] for x in feeds]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr
 
@@ -19,8 +20,9 @@ _RECIPROCAL_BITS = 0x7EF311C7  # less the bits of a float, it gives the reciproc
 
 
 def _load(instruction: str, size: int, widening: str = "") -> list[Load]:
-    """An offset counts up to 127 elements of `size` bytes, either way."""
-    return [Load(f"{instruction} $0, [$1, $2]{widening}", "=w", range(-127 * size, 128 * size, size))]
+    """An offset counts up to 127 elements of `size` bytes, either way. A load that widens takes only r0 to r7."""
+    reach = range(-127 * size, 128 * size, size)
+    return [Load(f"{instruction} $0, [$1, $2]{widening}", "=w", reach, "l" if widening else "r")]
 
 
 _LOADS = {
@@ -55,6 +57,24 @@ class Helium(CortexM):
         error = keep(like(x, 1) - x * guess)
         guess = keep(guess * keep(error * error + error) + guess)
         return keep(guess * (like(x, 1) - x * guess) + guess)
+
+    def finished(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        comparisons = (tirx.LT, tirx.LE, tirx.GT, tirx.GE), _false_for_nan
+        return super().finished(function.with_body(tvm_ffi.structural_map(function.body, comparisons)))
+
+
+def _false_for_nan(comparison: Expr) -> Expr:
+    """Helium's `x < c` is true for a NaN, yet LLVM 22 turns `c > x` into it if it can see that c is one number.
+
+    So the greater side is hidden, at no cost. Of scalars both are, or LLVM might make vectors of them first.
+    """
+    dtype = comparison.a.ty.dtype
+    if not str(dtype).startswith("float"):
+        return comparison
+    greater, sides = int(isinstance(comparison, tirx.LT | tirx.LE)), [comparison.a, comparison.b]
+    for side in (0, 1) if dtype.lanes == 1 else (greater,):
+        sides[side] = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", sides[side])
+    return type(comparison)(*sides)
 
 
 MACHINE = Helium(4, 8, frozenset({"helium", "dsp", "round"}))

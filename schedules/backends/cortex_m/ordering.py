@@ -24,6 +24,7 @@ class Load(NamedTuple):
     text: str
     outputs: str
     reach: range  # the offsets that it can encode, in bytes
+    pointer: str = "r"  # the registers that it can take one from
 
 
 # By the types in memory and in the registers. Where there are several, they take turns.
@@ -77,4 +78,9 @@ class _Stretch:
         if not (near := [start for start in pointers if (element - start) * size in spelling.reach]):
             pointers += (near := [element + -spelling.reach.start // size])
         pointer = tirx.address_of(tirx.BufferLoad(buffer, [base + near[0]]))
-        return spelling.text, f"{spelling.outputs},r,i", pointer, tirx.const((element - near[0]) * size, "int32")
+        return (
+            spelling.text,
+            f"{spelling.outputs},{spelling.pointer},i",
+            pointer,
+            tirx.const((element - near[0]) * size, "int32"),
+        )
