@@ -45,9 +45,6 @@ def _objects(source: Path, triple: str, others: Sequence[str]) -> list[Path]:
     flags = "-O1 -fPIC"
     flags += " -mcpu=generic" * ("apple" in triple)  # clang would assume the processors that Apple still sells
     flags += " -mfpu=vfpv3-d16" * triple.startswith("armv7")  # the C runs before it knows that there is NEON
-    flags += " -fno-pic -ffunction-sections -fdata-sections" * ("-none-" in triple)
-    flags += " -mfpu=fpv4-sp-d16" * triple.startswith("thumbv7em")
-    flags += " -mfpu=fpv5-sp-d16" * triple.startswith("thumbv8")
     flags += " -mfix-cortex-a53-835769" * may_meet_cortex_a53(triple)
     zig(*_compiler(triple), *flags.split(), "-c", source.name, *others, folder=source.parent)
     return [Path(name).with_suffix(".o") for name in (source.name, *others)]
