@@ -102,10 +102,11 @@ class Comparison:
         tuned = self.manifest["layers"] if self.manifest.get("quantised") else []
         log = [records.imposed(layer["workload"] | {"threads": 1}, layer["choices"]) for layer in tuned]
         with scratch_folder() as folder:
+            path = folder / f"rebuilt{options.suffix}"
             with pipeline.explained(self._model, options):
-                code, _ = link("rebuilt.so", *pipeline.schedule(self._program, options, [log]), options)
-            (folder / "rebuilt.so").write_bytes(code)
-            with tvm_rnn.load(folder / "rebuilt.so", self._session.name) as net:
+                code, _ = link(path.name, *pipeline.schedule(self._program, options, [log]), options)
+            path.write_bytes(code)
+            with tvm_rnn.load(path, self._session.name) as net:
                 return _cut_to(self.manifest, self._run(net), self.found)
 
     def _run(self, net: Net) -> Arrays:

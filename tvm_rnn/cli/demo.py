@@ -15,6 +15,7 @@ from tvm_rnn import layers, loading
 from tvm_rnn.cli.report import Report
 from tvm_rnn.errors import Error
 from tvm_rnn.support.files import scratch_folder
+from tvm_rnn.target import microcontrollers
 
 _LETTERS = {letter: number for number, letter in enumerate(string.ascii_lowercase, 3)}
 _UNKNOWN_LETTER, _END_OF_WORD, _START, _STOP, _FIRST_PHONEME, _MOST_PHONEMES = 1, 2, 2, 3, 4, 20
@@ -26,7 +27,7 @@ UW2 V W Y Z ZH""".split()  # noqa: SIM905
 class Pronouncer(ExitStack):
     """An encoder and a decoder, built with `options` and loaded on a device."""
 
-    def __init__(self, device: str, **options: Any) -> None:
+    def __init__(self, device: str, suffix: str = ".so", **options: Any) -> None:
         super().__init__()
         with np.load(_checkpoint()) as weights:
             encoder, decoder = (
@@ -39,10 +40,12 @@ class Pronouncer(ExitStack):
             decoder.append(layers.Dense(weights["fc_w"], weights["fc_b"]))
         with scratch_folder() as folder:
             paths = (
-                tvm_rnn.build(tvm_rnn.Sequential(*encoder), Path(folder, "encoder.so"), outputs=["h_n"], **options),
+                tvm_rnn.build(
+                    tvm_rnn.Sequential(*encoder), Path(folder, f"encoder{suffix}"), outputs=["h_n"], **options
+                ),
                 tvm_rnn.build(
                     tvm_rnn.Sequential(*decoder),
-                    Path(folder, "decoder.so"),
+                    Path(folder, f"decoder{suffix}"),
                     outputs=["y"],
                     shapes={"x": (1, 1)},
                     **options,
@@ -68,7 +71,8 @@ def demo(words: list[str], device: str | None) -> Report:
     with closing(loading.connect(device)) as session:
         target = getattr(session, "core", "host")
         print(f"compiling the g2p model for {target}", file=sys.stderr)
-        with Pronouncer(device, target=target) as pronounce:
+        suffix = ".a" if getattr(session, "os", "") == microcontrollers.SYSTEM else ".so"
+        with Pronouncer(device, suffix, target=target) as pronounce:
             spoken = [" ".join(pronounce(word)) for word in words]
         where = f"{device}, under QEMU" if getattr(session, "emulated", False) else device
         print(f"ran on {session.cpu.architecture} ({where})", file=sys.stderr)

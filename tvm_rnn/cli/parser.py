@@ -76,7 +76,7 @@ _MAPPINGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "carry": (str, "OUTPUT=INPUT"),
 }
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
-_DEVICES = "local, emulator[:CORE], tracker://HOST:PORT/KEY, ssh://[USER@]HOST or adb://[SERIAL]"
+_DEVICES = "local, emulator[:CORE] (such as cortex-a55 or cortex-m55), tracker://HOST:PORT/KEY, ssh://[USER@]HOST or adb://[SERIAL]"
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "an ONNX, TFLite, ncnn, Paddle, PyTorch or amplifier file"},
     "library": {"metavar": "LIB", "help": "a library that `build` wrote"},
@@ -86,8 +86,8 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--output/-o": {"metavar": "LIB", "help": "also builds this library, and verifies it on the device"},
     "--target": {
         **_MANY,
-        "help": "host, aarch64, armv7, an Android ABI, an LLVM core name or a TVM target (default: the device's, "
-        "or host). Several give one library with a variant for each.",
+        "help": "host, aarch64, armv7, an Android ABI, an LLVM core name such as cortex-a55 or cortex-m55, or a TVM "
+        "target (default: the device's, or host). Several give one library with a variant for each.",
     },
     "--precision": {
         "help": "of the weights: fp32, fp16, int8, or auto as tuned (default: fp32, but int8 weights stay int8)"
@@ -129,7 +129,7 @@ _COMMANDS = {
         f"model -o/--output {_COMPILING} --swappable --size --outputs --os --device",
     ),
     "tuning.tune": (
-        "Search for faster schedules and precisions on a device",
+        "Search for faster schedules and precisions on a device, or on a Cortex-M for fewer instructions and bytes",
         f"model --device --seconds --trials {_COMPILING} --outputs --os --tolerance --input/--inputs --output/-o "
         "--cluster --plot --size",
     ),
@@ -139,7 +139,7 @@ _COMMANDS = {
         "model library --input --carry --tolerance --outputs --device --plot --size",
     ),
     "timing.bench": (
-        "Time a library or a model on a device, or estimate its time on the emulator",
+        "Time a library or a model on a device, estimate its time on the emulator, or count a Cortex-M's instructions",
         "library --input --shapes --runs --layers --budget --device --cluster --size",
     ),
     "inspecting.inspect": ("Describe a library or a model", f"file {_COMPILING} --swappable --size"),

@@ -16,11 +16,13 @@ from tvm_rnn.cli.verifying import state_lines, verify
 from tvm_rnn.compiler import pipeline
 from tvm_rnn.compiler.linking.link import is_archive
 from tvm_rnn.compiler.options import checked_options, choose_target
+from tvm_rnn.errors import mismatch
 from tvm_rnn.model.source import Model
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.inputs import state_inputs
 from tvm_rnn.schedules.weights.formats import FP32
 from tvm_rnn.support import arguments, files
+from tvm_rnn.tuning.counting import device_for
 
 _SHARE_FOR_BUILDING = 0.08  # of the budget, kept for building and verifying the library
 
@@ -31,9 +33,10 @@ def tune(
     check_plot(plot)
     source, seconds = tvm_rnn.read(model, options.pop("size")), arguments.positive("seconds", seconds)
     device, cluster, tolerance, log, trials = map(options.pop, ("device", "cluster", "tolerance", "log", "trials"))
-    options["target"] = choose_target(options["target"], device, options.pop("os"), cluster)
-    if output:
-        pipeline.destination(output)
+    target = options["target"] = choose_target(options["target"], device, options.pop("os"), cluster)
+    device = device_for(target, device)
+    if output and not is_archive(pipeline.destination(output).name) and target.is_bare:
+        raise mismatch(f"the path of a library for {target.core}", "an archive, such as model.a", repr(output))
     manifest = _manifest(source, options)
     given = read_input(input) if input else None
     given = Feed(given, manifest).arrays() if isinstance(given, Sound) else given
@@ -44,13 +47,16 @@ def tune(
     )
     if plot:
         (_draw_mixes if tolerance else _draw_trials)(plot, layers)
+    if target.is_bare:
+        manifest |= {"memory": layers[0]["model"]["memory"]["after"]}
     lines = [*_lines(layers), *([] if tolerance or options["precision"] else hint_lines(manifest))]
     if not output:
         return Report(layers, [*lines, *state_lines(layers[0]["model"].get("states", []))])
     options["precision"] = "auto" if tolerance else options["precision"]
     path = tvm_rnn.build(source, output, log=log, **options)
     with files.scratch_folder() as scratch:
-        loadable = tvm_rnn.build(source, scratch / "m.so", log=log, **options) if is_archive(path.name) else path
+        is_loadable = target.is_bare or not is_archive(path.name)
+        loadable = path if is_loadable else tvm_rnn.build(source, scratch / "m.so", log=log, **options)
         check = verify(model, str(loadable), input, {}, tolerance, device, None, options["outputs"])
     layers[0]["model"] |= {"library": str(path), "verified": check.data}
     lines += ["", *check.lines, f"wrote {path} and {path.with_suffix('.h')}"]
@@ -66,13 +72,16 @@ def _manifest(source: Model, options: Mapping[str, Any]) -> dict[str, Any]:
 def _lines(layers: list[dict[str, Any]]) -> list[str]:
     """Each step's gain, and then their product. Times are in microseconds, as `bench` gives them."""
     model = layers[0]["model"]
-    unit = "estimated us" if "megahertz" in model else "us"
+    is_counted = layers[0]["origin"] == "counted"
+    unit = "instructions" if is_counted else "estimated us" if "megahertz" in model else "us"
 
     def row(name: str, detail: object, before: float, after: float) -> tuple[object, ...]:
+        if is_counted:
+            return name, detail, f"{before:,.0f}", f"{after:,.0f}", f"{after / before - 1:+.1%}"
         scale = 1 / model["megahertz"] if "megahertz" in model else 1e6
         return name, detail, f"{before * scale:,.2f}", f"{after * scale:,.2f}", f"{before / after:.2f}x"
 
-    costs = f"before, {unit}", f"after, {unit}", "speed-up"
+    costs = f"before, {unit}", f"after, {unit}", "change" if is_counted else "speed-up"
     kernels = [row(k["name"], len(k["trials"]), k["before"], k["after"]) for k in (*layers, *model["fused"])]
     lines = table([("kernel", "trials", *costs), *kernels])
     narrowed = model["before"] / model.get("gain", 1)
@@ -84,19 +93,31 @@ def _lines(layers: list[dict[str, Any]]) -> list[str]:
     lines += ["", *table([("a whole call", "", *costs), *steps])]
     if "megahertz" in model:
         lines.append(f"the device is emulated, so times are estimated for one core at {model['megahertz']:,} MHz")
+    if is_counted:
+        lines += ["instructions are counted on the emulator, and are not cycles", "", *_memory_lines(**model["memory"])]
     return lines
+
+
+def _memory_lines(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    rows = [
+        (name, f"{before[key]:,}", f"{after[key]:,}", f"{before[key] - after[key]:,}")
+        for name, key in (("flash", "flash"), ("RAM", "ram"))
+    ]
+    return table([("memory", "before, bytes", "after, bytes", "saved"), *rows])
 
 
 def _precision_lines(model: Mapping[str, Any]) -> list[str]:
     lines = table([("layer", "precision"), *model["precisions"].items()])
     if set(model["precisions"].values()) <= {FP32.precision}:
-        lines.append(f"nothing faster than float32 stays within {model['tolerance']:g}, so every layer keeps that")
+        better = "cheaper in flash and instructions" if "memory" in model else "faster"
+        lines.append(f"nothing {better} than float32 stays within {model['tolerance']:g}, so every layer keeps that")
     names = ", ".join(model["outputs"])
     return [*lines, f"the largest error in {names} is {model['error']:.3g}, of {model['tolerance']:g} allowed"]
 
 
 def _draw_trials(path: str, layers: list[dict[str, Any]]) -> None:
-    with chart(path, "trial", "time relative to the default") as axes:
+    cost = "instructions" if layers[0]["origin"] == "counted" else "time"
+    with chart(path, "trial", f"{cost} relative to the default") as axes:
         for kernel in layers:
             ratios = [ratio for ratio in kernel["trials"] if ratio is not None]
             (line,) = axes.plot(list(accumulate(ratios, min)), drawstyle="steps-post", label=kernel["name"])
@@ -105,10 +126,11 @@ def _draw_trials(path: str, layers: list[dict[str, Any]]) -> None:
 
 def _draw_mixes(path: str, layers: list[dict[str, Any]]) -> None:
     model = layers[0]["model"]
-    with chart(path, "time relative to float32", "largest error") as axes:
+    cost = "flash" if layers[0]["origin"] == "counted" else "time"
+    with chart(path, f"{cost} relative to float32", "largest error") as axes:
         for label, size in ("tried", 25), ("chosen", 100):
             mixes = [mix for mix in model["mixes"] if label == "tried" or mix["precisions"] == model["precisions"]]
-            axes.scatter([mix["time"] for mix in mixes], [mix["error"] for mix in mixes], size, label=label)
+            axes.scatter([mix[cost] for mix in mixes], [mix["error"] for mix in mixes], size, label=label)
         axes.axhline(model["tolerance"], color="black", linewidth=1, label="tolerance")
         axes.set_yscale("symlog", linthresh=model["tolerance"] / 100)
         axes.set_ylim(bottom=0)

@@ -39,6 +39,11 @@ class Options:
     fallbacks: Sequence[Target] = ()  # for the library's other variants, in the order that they are tried
 
     @property
+    def suffix(self) -> str:
+        """Of a library that a device can run."""
+        return ".a" if self.target.is_bare else ".so"
+
+    @property
     def notes(self) -> list[str]:
         """For the command's report."""
         return [

@@ -20,7 +20,7 @@ Workload = dict[str, Any]  # the operator, its widths, the batch class, single_s
 class Record(NamedTuple):
     workload: Workload
     choices: dict[str, int | str]
-    origin: str  # measured, in seconds, or estimated, in cycles
+    origin: str  # measured, in seconds; estimated, in cycles; or counted, in instructions
     cost: float | None  # None for a candidate that failed
     default_cost: float  # the default schedule's, taken beside it
     final: bool  # a run's last comparison, as opposed to a trial
@@ -94,7 +94,7 @@ def _parse(line: bytes, path: Path) -> Record | None:
         isinstance(record.workload, dict)
         and isinstance(record.choices, dict)
         and all(type(choice) in (int, str) for choice in record.choices.values())
-        and record.origin in ("measured", "estimated")
+        and record.origin in ("measured", "estimated", "counted")
         and (is_cost(record.cost) or (record.cost is None and not record.final))
         and is_cost(record.default_cost)
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tvm_rnn.compiler import records
 from tvm_rnn.compiler.layouts import CHANNELS, TIME
-from tvm_rnn.tuning.measure import FINAL_ROUNDS, Board, Farm
+from tvm_rnn.tuning.measure import Farm, compare_whole
 from tvm_rnn.tuning.whole import Whole
 
 
@@ -17,8 +17,7 @@ def choose_layouts(build: Callable[[list[records.Record]], Whole], farm: Farm, f
         workload, made = layout["workload"], layout["lanes"]
         other = records.Record(workload, {"lanes": CHANNELS if made == TIME else TIME}, farm.origin, 1, 1, True)
         rival = build([*winners, other])
-        compare = partial(Board.compare, task=best, default=best.compile(), candidate=rival.compile())
-        cost, default = farm.on_any(partial(compare, rounds=FINAL_ROUNDS))
+        cost, default = farm.on_any(partial(compare_whole, best, best.compile(), rival.compile()))
         if cost is not None and cost < default:
             best, winner = rival, other._replace(cost=cost, default_cost=default)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from tvm_rnn import estimator
 from tvm_rnn.devices import RemoteSession
 from tvm_rnn.errors import Error
-from tvm_rnn.runtime.call import Call
+from tvm_rnn.runtime.call import Call, Loaded
 from tvm_rnn.runtime.net import open_library
 from tvm_rnn.runtime.samples import is_stream
 from tvm_rnn.runtime.stream import Stream, first_call, usual_call
@@ -21,6 +21,8 @@ TRIAL_ROUNDS, FINAL_ROUNDS = 3, 15
 _SAMPLE_SECONDS = 0.002  # short enough that some samples escape every interruption
 _LEAST_PATIENCE = 5.0  # seconds before a candidate counts as hung
 _PATIENCE = 60.0  # and before a board does
+# Memory is what limits a microcontroller, so 1% of a model's flash or RAM is worth this many of its instructions.
+WORTH_OF_MEMORY = 2
 
 Result = TypeVar("Result")
 
@@ -101,7 +103,7 @@ class Board:
             loaded = open_library(candidate, self.session)
             session.timeout = _LEAST_PATIENCE + (30 + known.cost / 1e6 if self.core else 50 * known.cost)
             call = usual_call(loaded, task.inputs)
-            if checked and not _agree(call.run(), known.outputs, task.precision):
+            if checked and not agree(call.run(), known.outputs, task.precision):
                 return None, known.cost
             call.feed(task.inputs)
             if self.core:
@@ -141,20 +143,46 @@ class Board:
         shares = call.shares(max(round(50 * _SAMPLE_SECONDS / seconds), 1))
         return {name: share * seconds for name, share in shares.items()}
 
+    def memory(self, task: Subject, path: Path) -> Sequence[int]:
+        """The bytes of flash and of RAM, on a device where they are scarce."""
+        return ()
+
     def outputs(self, path: Path, calls: Sequence[dict[str, np.ndarray]]) -> list[dict[str, Any]]:
-        """Several calls are a stream."""
-        loaded = open_library(path, self.session)
-        if not is_stream(loaded.manifest, calls):
-            return [first_call(loaded, inputs).run() for inputs in calls]
-        return list(map(Stream(loaded, self).run, calls))
+        return outputs_of(open_library(path, self.session), calls)
+
+
+def outputs_of(loaded: Loaded, calls: Sequence[dict[str, np.ndarray]]) -> list[dict[str, Any]]:
+    """Several calls are a stream."""
+    if not is_stream(loaded.manifest, calls):
+        return [first_call(loaded, inputs).run() for inputs in calls]
+    return list(map(Stream(loaded, loaded).run, calls))
+
+
+def charge(before: Sequence[int], after: Sequence[int], whole: Sequence[int]) -> float:
+    """The share of a model's cost that a change must save, to be worth the memory that it adds to the `whole`."""
+    added = (max(new - old, 0) / total for old, new, total in zip(before, after, whole, strict=True))
+    return WORTH_OF_MEMORY * sum(added)
+
+
+def compare_whole(whole: Subject, default: Path, candidate: Path, board: Board) -> tuple[float | None, float]:
+    """Two builds of a model. A candidate that is not worth its memory counts as no cheaper."""
+    after, before = board.compare(whole, default, candidate, FINAL_ROUNDS)
+    if after is not None and after < before:
+        memory = board.memory(whole, default)
+        if after / before + charge(memory, board.memory(whole, candidate), memory) >= 1:
+            after = before
+    return after, before
 
 
 class Farm:
-    """A device's boards. If the first is emulated, cycles are estimated: a time under QEMU is worth nothing."""
+    """A device's boards. A time under QEMU is worth nothing, so there cycles are estimated or instructions counted."""
 
-    def __init__(self, openers: Sequence[Callable[[], RemoteSession]], target: Target, log: Path) -> None:
-        self.boards, self._log = list(map(Board, openers)), log
+    def __init__(self, boards: Sequence[Board], target: Target, log: Path) -> None:
+        self.boards, self._log = boards, log
         is_emulated = self.boards[0].session().emulated
+        if target.is_bare:
+            self.origin = "counted"
+            return
         if is_emulated and target.architecture != "aarch64":
             raise Error(
                 f"the device is emulated, and cycles can be estimated only for aarch64, not {target.architecture}"
@@ -181,7 +209,7 @@ def _seconds(call: Call, roughly: float) -> float:
     return max(min(call.time(number, 3 if roughly < 10 * _SAMPLE_SECONDS else 1)), 1e-9)
 
 
-def _agree(found: dict[str, np.ndarray], expected: dict[str, np.ndarray], precision: str) -> bool:
+def agree(found: dict[str, np.ndarray], expected: dict[str, np.ndarray], precision: str) -> bool:
     # With int8, one value that rounds the other way moves a result by a whole step.
     tolerance = 2e-2 if precision == INT8.precision else 1e-4
     return all(

@@ -1,4 +1,7 @@
-"""Chooses each layer's precision: the fastest mix whose largest error on the user's inputs is within a tolerance."""
+"""Chooses each layer's precision: the cheapest mix whose largest error on the user's inputs is within a tolerance.
+
+A mix costs its time. On a microcontroller it costs its instructions, and its flash at a price in instructions.
+"""
 
 import math
 import time
@@ -12,7 +15,7 @@ from tvm_rnn.compiler import kernels, records
 from tvm_rnn.errors import Error
 from tvm_rnn.schedules.weights.formats import FORMATS, FP32
 from tvm_rnn.tuning import accuracy
-from tvm_rnn.tuning.measure import FINAL_ROUNDS, Farm
+from tvm_rnn.tuning.measure import FINAL_ROUNDS, WORTH_OF_MEMORY, Farm
 from tvm_rnn.tuning.whole import Whole
 
 Mix = Mapping[str, str]  # by layer
@@ -25,6 +28,7 @@ class Trial(NamedTuple):
     error: float
     cost: float  # as the layers' own times add up
     library: Path
+    flash: int  # 0, unless it is scarce
 
 
 class Chooser:
@@ -32,6 +36,7 @@ class Chooser:
         self._whole, self._farm, self._tolerance, self._deadline = whole, farm, tolerance, deadline
         self._names = [name for name in kernels.narrowable(whole.program) if name not in whole.options.keep_fp32]
         self._times: dict[str, Mapping[str, float]] = {}  # of every node, when all layers have each precision
+        self._weights: dict[str, Mapping[str, int]] = {}  # and likewise their bytes
         self._states = whole.states()
         self._results = [name for name in whole.program.graph.outputs if name not in self._states]
         self._expected: list[dict[str, np.ndarray]] = []
@@ -44,7 +49,7 @@ class Chooser:
         after, before = self._farm.on_any(
             lambda board: board.compare(whole, exact.library, best.library, FINAL_ROUNDS, checked=False)
         )
-        if best.mix == exact.mix or after is None or after >= before:
+        if best.mix == exact.mix or after is None or after + self._price(best.flash - exact.flash) >= before:
             best, after = exact, before
         self.summary = {
             "tolerance": self._tolerance,
@@ -53,10 +58,20 @@ class Chooser:
             "states": self._states,
             "gain": before / after,
             "precisions": best.mix,
-            "mixes": [{"precisions": t.mix, "error": t.error, "time": t.cost / exact.cost} for t in self.trials],
+            "mixes": list(map(self._described, self.trials)),
         }
         key = kernels.precision_key(whole.program, whole.options)
         return records.Record(key, dict(best.mix), self._farm.origin, after, before, final=True)
+
+    def _described(self, trial: Trial) -> dict[str, Any]:
+        exact, mix = self.trials[0], {"precisions": trial.mix, "error": trial.error}
+        if exact.flash:
+            return mix | {"instructions": trial.cost / exact.cost, "flash": trial.flash / exact.flash}
+        return mix | {"time": trial.cost / exact.cost}
+
+    def _price(self, flash: int) -> float:
+        exact = self.trials[0]
+        return WORTH_OF_MEMORY * exact.cost * flash / exact.flash if exact.flash else 0
 
     def _best(self) -> Trial:
         """Predicts a mix's error as the root of the sum of its layers' squares, but only chooses one that was run."""
@@ -64,11 +79,18 @@ class Chooser:
         available = [name for name, format in FORMATS.items() if not target.lacks_for(format)]
         everywhere = {precision: self._error_in_all_layers(precision) for precision in available}
         total = self.trials[0].cost
+
+        def of_layer(name: str, precision: str) -> float:
+            return self._times[precision][name] + self._price(self._weights[precision][name])
+
+        def of_mix(trial: Trial) -> float:
+            return trial.cost + self._price(trial.flash)
+
         gains = {
             (name, precision): gain
-            for precision, times in self._times.items()
+            for precision in self._times
             for name in self._names
-            if (gain := self._times[FP32.precision][name] - times[name]) > _LEAST_GAIN * total
+            if (gain := of_layer(name, FP32.precision) - of_layer(name, precision)) > _LEAST_GAIN * total
         }
         errors = dict.fromkeys(gains, 0.0)
         if self._try(self._fastest(gains, errors, 1)).error > self._tolerance:
@@ -80,9 +102,9 @@ class Chooser:
                     errors[name, precision] = self._error_in_one_layer(name, precision, otherwise=error)
             self._bisect(lambda budget: self._fastest(gains, errors, budget))
         passed = [trial for trial in self.trials if trial.error <= self._tolerance]
-        best = min(passed, key=lambda trial: trial.cost)
+        least = min(map(of_mix, passed))
         return min(
-            (trial for trial in passed if trial.cost <= best.cost + _LEAST_GAIN * total),
+            (trial for trial in passed if of_mix(trial) <= least + _LEAST_GAIN * total),
             key=lambda trial: trial.error,
         )
 
@@ -95,6 +117,7 @@ class Chooser:
                 raise
             return math.inf
         self._times[precision] = self._farm.on_any(lambda board: board.by_layer(self._whole, library))
+        self._weights[precision] = self._whole.weight_bytes[library]
         return self._run(mix, library).error
 
     def _error_in_one_layer(self, name: str, precision: str, otherwise: float) -> float:
@@ -137,7 +160,8 @@ class Chooser:
 
     def _run(self, mix: Mix, library: Path) -> Trial:
         cost = sum(self._times[mix.get(name, FP32.precision)][name] for name in self._times[FP32.precision])
-        self.trials.append(Trial(mix, self._error(library), cost, library))
+        flash, *_ = self._farm.on_any(lambda board: board.memory(self._whole, library)) or [0]
+        self.trials.append(Trial(mix, self._error(library), cost, library, flash))
         return self.trials[-1]
 
     def accepts(self, library: Path) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tqdm import tqdm
 
 from tvm_rnn.compiler import records
 from tvm_rnn.errors import Error
-from tvm_rnn.tuning.measure import FINAL_ROUNDS, TRIAL_ROUNDS, Board, BoardLostError, Farm
+from tvm_rnn.tuning.measure import FINAL_ROUNDS, TRIAL_ROUNDS, Board, BoardLostError, Farm, charge, compare_whole
 from tvm_rnn.tuning.search import Candidate, Search
 from tvm_rnn.tuning.tasks import Task, tasks_of
 from tvm_rnn.tuning.whole import Whole
@@ -39,22 +40,26 @@ class _Kernel:
     search: Search = field(default_factory=Search)
     trials: list[records.Record] = field(default_factory=list)
     libraries: dict[str, Path] = field(default_factory=dict)  # of the best trials
+    charges: dict[str, float] = field(default_factory=dict)  # for the memory that each candidate adds
     spent: float = 0
     exhausted: bool = False
 
     def share_of(self, times: Mapping[str, float]) -> float:
         return sum(times[name] for name in self.task.names) / sum(times.values())
 
+    def score(self, trial: records.Record) -> float:
+        return trial.ratio + self.charges.get(_key(trial.choices), 0)
+
     def finalists(self) -> list[Candidate]:
-        faster = sorted((trial for trial in self.trials if trial.ratio < 1), key=lambda trial: trial.ratio)
-        return list({str(sorted(trial.choices.items())): trial.choices for trial in faster}.values())[:_FINALISTS]
+        faster = sorted((trial for trial in self.trials if self.score(trial) < 1), key=self.score)
+        return list({_key(trial.choices): trial.choices for trial in faster}.values())[:_FINALISTS]
 
 
 class Run:
     def __init__(self, whole: Whole, farm: Farm, folder: Path, scratch: Path, deadline: float, trials: float) -> None:
         self._most_trials = trials
         self._whole, self._farm, self._folder, self._deadline = whole, farm, folder, deadline
-        self._paths = (scratch / f"{number}.so" for number in itertools.count())
+        self._paths = (scratch / f"{number}{whole.options.suffix}" for number in itertools.count())
         self._earlier = [record for record in records.read(folder) if record.origin == farm.origin]
         self._kernels: list[_Kernel] = []
         self._lock = threading.Lock()  # over everything but measuring
@@ -82,13 +87,14 @@ class Run:
     def _shares(self) -> dict[Task, float]:
         """Each kernel's share of the whole model's time, the heaviest first."""
         started, whole = time.monotonic(), self._whole
-        tasks, self._library = tasks_of(whole.program, whole.options, whole.dims), whole.compile()
+        tasks, self.untuned = tasks_of(whole.program, whole.options, whole.dims), whole.compile()
         try:
-            self._times = self._farm.on_any(lambda board: board.by_layer(whole, self._library))
+            self._times = self._farm.on_any(lambda board: board.by_layer(whole, self.untuned))
         except Error as error:
             if whole.calls or not any(board.is_connected or board.session() for board in self._farm.boards):
                 raise
             raise Error(f"the model cannot run on made-up inputs ({error}): pass `inputs` to tune it on") from None
+        self.tuned = self.untuned  # the whole model, with the schedules that have been confirmed
         self._seconds_to_confirm = 2 * (time.monotonic() - started)
         owners = Counter(name for task in tasks for name in task.names)
         weights = {task: sum(self._times[name] / owners[name] for name in task.names) for task in tasks}
@@ -112,9 +118,20 @@ class Run:
 
     def _log(self, kernel: _Kernel, choices: Candidate, cost: float | None, default: float) -> None:
         record = records.Record(kernel.task.workload, choices, self._farm.origin, cost, default, final=False)
+        kernel.search.tell(choices, kernel.score(record))
+        if record.ratio < 1 <= kernel.score(record):  # or a build would take it, after a run that was cut short
+            record = record._replace(cost=None)
         kernel.trials.append(record)
         records.append(self._folder, record)
-        kernel.search.tell(choices, record.ratio)
+
+    def _compare(
+        self, kernel: _Kernel, choices: Candidate, library: Path, board: Board, rounds: int
+    ) -> tuple[float | None, float]:
+        cost, default = board.compare(kernel.task, kernel.library, library, rounds)
+        if cost is not None and (whole := board.memory(self._whole, self.untuned)):
+            before, after = (board.memory(kernel.task, path) for path in (kernel.library, library))
+            kernel.charges[_key(choices)] = charge(before, after, whole) / kernel.share
+        return cost, default
 
     def _search(self, bar: tqdm) -> None:
         """No worker outlives this: one that is inside TVM when Python exits aborts the process."""
@@ -165,7 +182,7 @@ class Run:
                 return True
             library, self._trials = kernel.task.compile(prepared, next(self._paths)), self._trials + 1
         try:
-            cost, default = board.compare(kernel.task, kernel.library, library, TRIAL_ROUNDS)
+            cost, default = self._compare(kernel, choices, library, board, TRIAL_ROUNDS)
         except BoardLostError:
             raise
         except Error:
@@ -191,9 +208,8 @@ class Run:
             if place and (board.core or is_late):  # an estimate has no noise, so its first finalist is the best
                 break
             library = kernel.libraries.get(str(choices)) or task.compile(task.schedule(choices)[0], next(self._paths))
-            cost, default = board.compare(task, kernel.library, library, FINAL_ROUNDS)
-            if cost is not None and cost / default < winner.ratio:
-                winner = winner._replace(choices=choices, cost=cost, default_cost=default)
+            cost, default = self._compare(kernel, choices, library, board, FINAL_ROUNDS)
+            winner = min(winner, winner._replace(choices=choices, cost=cost, default_cost=default), key=kernel.score)
         return winner
 
     def _confirm(self, winners: dict[_Kernel, records.Record], accepts: Check) -> tuple[float, float]:
@@ -203,14 +219,13 @@ class Run:
             if all(winner.ratio == 1 for winner in winners.values()):
                 break
             library = whole.compile(list(winners.values()))
-            after, before = self._farm.on_any(
-                partial(Board.compare, task=whole, default=self._library, candidate=library, rounds=FINAL_ROUNDS)
-            )
+            after, before = self._farm.on_any(partial(compare_whole, whole, self.untuned, library))
             if after is not None and after < before and accepts(library):
+                self.tuned = library
                 return before, after
             times: Mapping[str, float] = {}
             if not is_last and after is not None:
-                times = self._farm.on_any(partial(Board.by_layer, task=whole, path=library))
+                times = self._farm.on_any(methodcaller("by_layer", whole, library))
             for kernel in winners:
                 if not times or kernel.share_of(times) * (after or 0) >= kernel.share_of(self._times) * before:
                     winners[kernel] = self._unchanged(kernel)
@@ -230,6 +245,10 @@ class Run:
         }
 
 
+def _key(choices: Candidate) -> str:
+    return str(sorted(choices.items()))
+
+
 def _comparable(record: records.Record, default_cost: float) -> bool:
-    """Estimates are repeatable, so a record with another default cost came from another estimator or other code."""
+    """Estimates and counts repeat, so a record with another default cost came from another estimator or other code."""
     return record.origin == "measured" or math.isclose(record.default_cost, default_cost, rel_tol=0.02)

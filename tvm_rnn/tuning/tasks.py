@@ -104,11 +104,14 @@ class Task:
             prepared = pipeline.schedule(self._program, self._options, [log])
         asked = list(prepared.variants[0].choices.values())
         made = {name: choice for each in asked for name, choice in each.made.items()}
-        return prepared, made, {name: options for each in asked for name, options in each.space.items()}
+        space = {name: options for each in asked for name, options in each.space.items()}
+        if self._options.target.is_bare:  # most have no cache, and a count of instructions cannot see one
+            space = {name: options for name, options in space.items() if not name.endswith(".prefetch")}
+        return prepared, made, space
 
     @in_turn()
     def compile(self, prepared: pipeline.Prepared, path: Path) -> Path:
-        path.write_bytes(link("candidate.so", *prepared, self._options)[0])
+        path.write_bytes(link(f"candidate{self._options.suffix}", *prepared, self._options)[0])
         return path
 
 

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -17,9 +18,12 @@ from tvm_rnn.compiler.tracing import program_of
 from tvm_rnn.errors import Error, mismatch
 from tvm_rnn.estimator.cores import table_for
 from tvm_rnn.model.source import Model
+from tvm_rnn.runtime import library
 from tvm_rnn.support import arguments, files
+from tvm_rnn.target.description import Target
+from tvm_rnn.tuning.counting import CountingBoard, device_for
 from tvm_rnn.tuning.layouts import choose_layouts
-from tvm_rnn.tuning.measure import Farm
+from tvm_rnn.tuning.measure import Board, Farm
 from tvm_rnn.tuning.precisions import Chooser
 from tvm_rnn.tuning.run import Run
 from tvm_rnn.tuning.whole import Whole
@@ -64,6 +68,7 @@ def tune(
         raise mismatch("precision", "none or auto, as the tolerance chooses it", repr(precision))
     folder = records.DEFAULT_FOLDER if log is None else files.as_path("log", log)
     chosen = choose_target(target, device, cluster=cluster)
+    device = device_for(chosen, device)
     options = checked_options(chosen, precision, threads, shapes, outputs, keep_fp32, values, stream, carry, any_chunk)
     with explained(model, options):
         program = program_of(model, options)
@@ -71,8 +76,8 @@ def tune(
     if not any(call.operator.tuning_key for call in program.calls):
         raise Error("the model has nothing to tune: no recurrent, dense, convolution or embedding layer")
     options = options if tolerance else with_precisions(model, program, options, folder)
-    with files.scratch_folder() as scratch, devices.boards(device, cluster) as openers:
-        farm = Farm(openers, options.target, folder)
+    with files.scratch_folder() as scratch, _boards(chosen, device, cluster) as boards:
+        farm = Farm(boards, options.target, folder)
 
         def whole_under(log: list[records.Record]) -> Whole:
             with explained(model, options):
@@ -88,8 +93,20 @@ def tune(
             whole.options = replace(options, precision="auto", precisions=chooser.summary["precisions"])
         search = Run(whole, farm, folder, scratch, started + seconds, math.inf if trials is None else trials)
         layers, summary = search.run(chooser.accepts if chooser else bool)
+        if chosen.is_bare:
+            ends = {"before": chooser.trials[0].library if chooser else search.untuned, "after": search.tuned}
+            summary["memory"] = {end: library.read(path).manifest["memory"] for end, path in ends.items()}
     if chooser:
         summary |= chooser.summary | {"before": summary["before"] * chooser.summary["gain"]}  # from float32
     if farm.origin == "estimated":
         summary["megahertz"] = table_for(options.target.core).megahertz
     return [layer | {"model": summary} for layer in layers]
+
+
+@contextmanager
+def _boards(target: Target, device: str, cluster: str | None) -> Iterator[list[Board]]:
+    if target.is_bare:
+        yield [CountingBoard(device)]
+        return
+    with devices.boards(device, cluster) as openers:
+        yield list(map(Board, openers))

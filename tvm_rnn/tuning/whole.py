@@ -1,6 +1,7 @@
 """The whole model: built with any records and precisions, and run on the user's inputs or on made-up ones."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from tvm_rnn.model.sizes import substituted, text, variables
 from tvm_rnn.model.source import in_turn
 from tvm_rnn.runtime import samples
 from tvm_rnn.runtime.inputs import all_sizes
+from tvm_rnn.schedules.routine import Arena
 from tvm_rnn.schedules.weights.formats import INT8
 from tvm_rnn.tuning import accuracy
 
@@ -37,7 +39,8 @@ class Whole:
             filter(self._suits, made_up), self.calls[0] if self.calls else samples.made_up(self.manifest, {})
         )
         self.dims = self._dims(self.inputs)
-        self._paths = (folder / f"whole{number}.so" for number in itertools.count())
+        self._paths = (folder / f"whole{number}{options.suffix}" for number in itertools.count())
+        self.weight_bytes: dict[Path, Counter[str]] = {}  # of each layer, in each library
 
     def _calls(self, given: Any) -> list[samples.Arrays]:
         try:
@@ -81,5 +84,9 @@ class Whole:
     def compile(self, log: Sequence[records.Record] = (), precisions: Mapping[str, str] | None = None) -> Path:
         path = next(self._paths)
         options = self.options if precisions is None else replace(self.options, precisions=precisions)
-        path.write_bytes(link("whole.so", *pipeline.schedule(self.program, options, [log]), options)[0])
+        prepared = pipeline.schedule(self.program, options, [log])
+        path.write_bytes(link(f"whole{options.suffix}", *prepared, options)[0])
+        sizes = self.weight_bytes[path] = Counter()
+        for call, invocation in prepared.variants[0].invocations.items():
+            sizes[call.label.name] += sum(own.size for own in invocation.own if isinstance(own, Arena))
         return path
