@@ -82,7 +82,8 @@ class _CortexM(Architecture):
 
     def llvm_options(self, core: str, features: frozenset[str], os: str) -> dict[str, Any]:
         # A Cortex-M85 need not have the instructions that guard branches.
-        unused = ["-pacbti"] if "mve.fp" in features else ["-fp64"]
+        # LLVM may put a pool of constants in the middle of one of Helium's predicated blocks, so it gets no pools.
+        unused = ["-pacbti", "+execute-only"] if "mve.fp" in features else ["-fp64"]
         return {
             "mcpu": core,
             "mattr": [*unused, "+no-movt"],
