@@ -113,15 +113,24 @@ def test_formulas_and_loops(both, shapes):
     assert_run_alike(nets, {"x": x}, {"x": -x if shapes else x[:2, :3]})
 
 
+def amplifier():
+    return Amplifier(3, [(3, 2), (2, 101), (15, 1)])
+
+
+def tangle():
+    return Tangle(np.random.default_rng(0))
+
+
 @pytest.mark.parametrize(
-    ("module", "channels", "runs"),
+    ("both", "module", "channels", "runs"),
     [
-        (lambda: Amplifier(3, [(3, 2), (2, 101), (15, 1)]), 1, 1),
-        pytest.param(lambda: Tangle(np.random.default_rng(0)), 2, 2, marks=pytest.mark.slow),
-        pytest.param(Unpadded, 2, 1, marks=pytest.mark.slow),
-        pytest.param(Wide, 40, 0, marks=pytest.mark.slow),
+        pytest.param("local", amplifier, 1, 1, marks=pytest.mark.slow),
+        ("emulator:cortex-m7", amplifier, 1, 1),
+        ("emulator:cortex-m55", tangle, 2, 2),
+        ("emulator:cortex-m55", Unpadded, 2, 1),
+        ("emulator:cortex-m7", Wide, 40, 0),
     ],
-    ids=["amplifier", "tangle", "unpadded", "wide"],
+    indirect=["both"],
 )
 def test_histories_in_rings(both, module, channels, runs):
     x = torch.randn(2, channels, sum(CHUNKS))
@@ -131,6 +140,7 @@ def test_histories_in_rings(both, module, channels, runs):
     assert_run_alike(nets, {"x": x[..., :200].numpy()})
 
 
+@pytest.mark.slow
 def test_chunks_of_any_length(both):
     class Framed(nn.Module):
         def __init__(self):
