@@ -133,6 +133,7 @@ def test_cells_whose_gates_differ_in_density_and_keep_their_diagonals(kind, unit
     assert len(blocks_of(guarded.library)) >= 2 and "dense" not in blocks_of(guarded.library)
 
 
+@pytest.mark.parametrize("device", ["local", "emulator", "emulator:cortex-m55"])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_convolution_with_its_epilogue(groups, device, tmp_path, guarded, skipping):
     text = f"""(float[1, 32, T] x) => (float[] y) {{

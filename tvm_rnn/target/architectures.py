@@ -14,8 +14,10 @@ from tvm_rnn.target import cores, llvm, microcontrollers
 _TUNING = re.compile(
     r"(fast|slow|false-deps|prefer|no-bypass|fuse|tuning|idiv[lq]|zc[mz]|balance)-|use-postra|.*fusion$"
 )
-# The schedules have already unrolled what repays its flash, so LLVM may write out only the shortest loops whole.
-_ROLLED = ["-unroll-threshold-aggressive:uint=40"]
+_CORTEX_M_OPTIONS = [
+    "-unroll-threshold-aggressive:uint=40",  # the schedules have already unrolled what repays its flash
+    "-enable-arm-maskedgatscat:bool=false",  # LLVM 22's own gathers may take an offset that has no encoding
+]
 
 
 class Extension(NamedTuple):
@@ -81,16 +83,11 @@ class _CortexM(Architecture):
         return helium.MACHINE if "mve.fp" in features else scalar.MACHINE
 
     def llvm_options(self, core: str, features: frozenset[str], os: str) -> dict[str, Any]:
-        # A Cortex-M85 need not have the instructions that guard branches.
-        # LLVM may put a pool of constants in the middle of one of Helium's predicated blocks, so it gets no pools.
-        unused = ["-pacbti", "+execute-only"] if "mve.fp" in features else ["-fp64"]
-        return {
-            "mcpu": core,
-            "mattr": [*unused, "+no-movt"],
-            "mfloat-abi": "hard",
-            "vector-width": 128,
-            "cl-opt": _ROLLED,
-        }
+        # A Cortex-M7 need not have float64, and loads a constant in less code than it takes to move one.
+        # A Cortex-M85 need not guard branches. LLVM may split Helium's predicated blocks with a pool of constants.
+        attributes = ["-pacbti", "+execute-only"] if "mve.fp" in features else ["-fp64", "+no-movt"]
+        options = {"mfloat-abi": "hard", "vector-width": 128, "cl-opt": _CORTEX_M_OPTIONS}
+        return {"mcpu": core, "mattr": attributes, **options}
 
 
 class _X86(Architecture):
