@@ -15,7 +15,7 @@ APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 install = missing=$$(for p in $(1); do dpkg-query -Wf '$${Status}' $$p 2>/dev/null | grep -q 'ok installed' || echo $$p; done); \
 	[ -z "$$missing" ] || { $(APT) update && $(APT) install -y --no-install-recommends $$missing; } >&2
 
-.PHONY: demo test test-slow test-all lint bench cycles specialists tuning-logs tools
+.PHONY: demo test test-slow test-all lint bench cycles specialists microcontrollers tuning-logs tools
 
 demo: $(VENV)/demo.installed
 	@$(call install,$(EMULATOR))
@@ -45,6 +45,9 @@ cycles: tools
 
 specialists: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks.arm.specialists
+
+microcontrollers: tools
+	$(BIN)/python -m benchmarks.arm.microcontrollers
 
 tuning-logs: tools
 	$(BIN)/python -m benchmarks.arm.shipped_logs
