@@ -4,7 +4,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr, GlobalVar, PrimType
 
-from tvm_rnn.schedules.lowering import nodes_in
+from tvm_rnn.schedules.lowering import nodes_in, substitute
 
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max
 _COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
@@ -47,8 +47,10 @@ def in_32_bits(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def loop(node: tirx.For) -> tirx.Stmt:
         if node.loop_var not in short:
             return node
-        body = tirx.stmt_seq(widening(node.loop_var), node.body)
-        return tirx.For(short[node.loop_var], as_index(node.min), as_index(node.extent), node.kind, body)
+        wide = tirx.Var(node.loop_var.name, "int64")  # several loops may share a counter, but not a binding
+        short[wide] = short[node.loop_var]
+        body = tirx.stmt_seq(widening(wide), substitute(node.body, {node.loop_var: wide}))
+        return tirx.For(short[wide], as_index(node.min), as_index(node.extent), node.kind, body)
 
     def binding(node: tirx.Bind) -> tirx.Stmt:
         if node.var not in short:
