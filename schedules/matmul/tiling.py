@@ -51,7 +51,9 @@ def choose_tiling(name: str, settings: Settings, family: Family, shape: Shape) -
         rows = max(shape.usual_rows, 8)
         many = _cost(machine, family, tilings[tile], shape, shape.rows or rows) / rows
         may_be_one = shape.usual_rows == 1 and not shape.rows
-        return many + 4 * _cost(machine, family, tilings[tile], shape, 1) if may_be_one else many
+        slots = many + 4 * _cost(machine, family, tilings[tile], shape, 1) if may_be_one else many
+        padding = round_up(shape.vectors, tilings[tile].vectors) / shape.vectors
+        return slots * padding**3 if machine.is_small else slots  # there a share of flash is worth three of time
 
     def suits(other: Machine, tile: str) -> bool:
         vectors, left = divmod(tilings[tile].vectors * machine.lanes, other.lanes)
