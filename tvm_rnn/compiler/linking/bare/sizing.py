@@ -63,6 +63,8 @@ _ARITHMETIC: dict[str, Callable[[Formula, Formula], Formula]] = {
     **dict.fromkeys(("lshr", "ashr"), lambda a, b: a // _power(b)),
     "shl": lambda a, b: a * _power(b),
     "sub": operator.sub,
+    "llvm.usub.sat.i64": lambda a, b: (a - b).larger(Formula.of(0)),
+    "llvm.abs.i64": lambda a, _: a.larger(Formula.of(0) - a),
     "and": _masked,
     "or": _filled,
     "xor": _inverted,
