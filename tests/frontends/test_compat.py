@@ -54,6 +54,14 @@ def test_vector_on_32_bit_arm_against_guard_pages(name, core, guarded):
     check(guarded(operator(**arguments), f"emulator:{core}", inputs), expected, 5e-5 if "saturating" in name else 1e-5)
 
 
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m7", "cortex-m55"])
+@pytest.mark.parametrize("name", [name for name in CASES if name in FIRST_CASES or "saturating" in name])
+def test_vector_on_microcontrollers(name, core, compiled):
+    operator, arguments, inputs, expected = case(name)
+    net = compiled(operator(**arguments), f"emulator:{core}")
+    check(net.run(inputs), expected, 5e-5 if "saturating" in name else 1e-5)
+
+
 def test_tensorflows_own_unit_test(models, compiled):
     operator, arguments, inputs, expected = case(
         models / "tensorflow/gru_sequence_unit_test.npz", "tflite_gru_sequence"
