@@ -116,26 +116,31 @@ EXPORT int __tvm_ffi_pack(void *handle, const TVMFFIAny *arguments, int32_t coun
 }
 #endif
 
-// A microcontroller's clock is its board's, so the firmware passes the address of one as the handle.
+#if IS_BARE
+// A microcontroller's clock is its board's, and has 32 bits. The firmware passes its address as the handle.
 typedef struct {
   Probe probe;
   const volatile uint32_t *clock;
-} Timing;
-#define NOW(clock) (IS_BARE ? *(clock) : ticks())
+} BoardProbe;
+#define PROBE(sums) &(BoardProbe){{charge, sums, *(const volatile uint32_t *)handle}, handle}.probe
 
 static void charge(Probe *probe, int layer) {
-  const volatile uint32_t *clock = ((Timing *)probe)->clock;
-  int64_t taken = NOW(clock) - probe->last;
-  probe->ticks[layer] += IS_BARE ? (uint32_t)taken : taken;
-  probe->last = NOW(clock);
+  probe->ticks[layer] += *((BoardProbe *)probe)->clock - (uint32_t)probe->last;
+  probe->last = *((BoardProbe *)probe)->clock;
 }
+#else
+#define PROBE(sums) &(Probe){charge, sums, ticks()}
+
+static void charge(Probe *probe, int layer) {
+  probe->ticks[layer] += ticks() - probe->last;
+  probe->last = ticks();
+}
+#endif
 
 // profile(ticks, ...) is run(...), and adds to each layer's ticks of the processor's clock.
 EXPORT int __tvm_ffi_profile(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
   if (count < 1) return answer(result, NULL_ARGUMENT);
-  Timing timing = {{charge, address(arguments)}, handle};
-  timing.probe.last = NOW(timing.clock);
-  return answer(result, forward(run, arguments + 1, count - 1, &timing.probe));
+  return answer(result, forward(run, arguments + 1, count - 1, PROBE(address(arguments))));
 }
 
 // The header's `run` with a probe, which the estimator calls from C.
