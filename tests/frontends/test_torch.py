@@ -68,6 +68,7 @@ def test_language_model_streams_and_refuses_bad_ids(compiled, device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", ["local", "emulator", "emulator:cortex-m4"])
 def test_convolutions_around_a_free_length(compiled, device):
     def forward(self, x):
         y = self.front(x).flatten(1, 2)
@@ -86,7 +87,8 @@ def test_convolutions_around_a_free_length(compiled, device):
 
 
 @pytest.mark.slow
-def test_ordinary_operators_with_free_sizes(compiled):
+@pytest.mark.parametrize("device", ["local", "emulator:cortex-m4"])
+def test_ordinary_operators_with_free_sizes(compiled, device):
     f = nn.functional
 
     def forward(self, x):
@@ -98,7 +100,8 @@ def test_ordinary_operators_with_free_sizes(compiled):
         return activations, reductions, layers, moves
 
     source = module(forward, positions=nn.Embedding(9, 6), norm=nn.GroupNorm(2, 6), up=nn.ConvTranspose1d(6, 2, 4, 2))
-    assert_agrees(compiled(tvm_rnn.from_torch(source, torch.randn(1, 5, 6))), source, {"x": torch.randn(2, 7, 6)})
+    net = compiled(tvm_rnn.from_torch(source, torch.randn(1, 5, 6)), device)
+    assert_agrees(net, source, {"x": torch.randn(2, 7, 6)})
 
 
 def test_cells_and_unbatched_input(compiled, device):
