@@ -32,16 +32,29 @@ def test_activations_are_accurate_and_saturate_exactly(device, compiled, tmp_pat
 
 @pytest.mark.parametrize("device", [M7, M55])
 def test_nothing_is_less_or_greater_than_a_nan(device, compiled, tmp_path):
-    text = """(float[N] x, float c) => (bool[] a, bool[] b, bool[] d, bool[] e, float[] r, float[] l, float[] k) {
-        zero = Constant<value_float = 0.0>()  low = Constant<value_float = -0.3>()
-        a = Less(x, c)  b = LessOrEqual(x, zero)  d = Greater(low, x)  above = GreaterOrEqual(c, x)  e = Not(above)
-        r = Relu(x)  l = Exp(x)  k = Clip(x, low, c)
-    }"""
-    x = np.float32(7 * [np.nan, -1, 0, 0.7, 2])
-    found = compiled(onnx_models.read(tmp_path, text), device).run({"x": x, "c": np.float32(0.7)})
-    expected = x < x[3], x <= 0, x < -0.3, ~(x <= x[3]), np.maximum(x, 0), np.exp(x), x.clip(-0.3, 0.7)
-    for (name, y), wanted in zip(found.items(), expected, strict=True):
-        np.testing.assert_allclose(y, wanted, rtol=1e-6, err_msg=name)
+    x, c, low = np.float32(7 * [np.nan, -1, 0, 0.7, 2]), np.float32(0.7), np.float32(-0.3)
+    cases = {
+        "Less(x, c)": x < c,
+        "LessOrEqual(x, zero)": x <= 0,
+        "Greater(low, x)": low > x,
+        "GreaterOrEqual(c, x)": c >= x,
+        "Equal(x, c)": x == c,
+        "IsNaN(x)": np.isnan(x),
+        "IsInf(x)": np.isinf(x),
+        "Cast<to = 9>(x)": x != 0,
+        "Relu(x)": np.maximum(x, 0),
+        "Max(c, x)": np.maximum(x, c),
+        "Min(x, c)": np.minimum(x, c),
+        "Clip(x, low, c)": x.clip(low, c),
+        "Exp(x)": np.exp(x),
+    }
+    outputs = ", ".join(f"{'bool' if y.dtype == bool else 'float'}[N] y{n}" for n, y in enumerate(cases.values()))
+    nodes = "zero = Constant<value_float = 0.0>()  low = Constant<value_float = -0.3>()"
+    nodes += "".join(f"  y{n} = {node}" for n, node in enumerate(cases))
+    model = onnx_models.read(tmp_path, f"(float[N] x, float c) => ({outputs}) {{ {nodes} }}")
+    found = compiled(model, device).run({"x": x, "c": c})
+    for (node, expected), y in zip(cases.items(), found.values(), strict=True):
+        np.testing.assert_allclose(y, expected, rtol=1e-6, err_msg=node)
 
 
 def test_heliums_gates_do_not_divide(tmp_path):

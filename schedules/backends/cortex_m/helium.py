@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tvm_rnn.schedules.matmul.families import Family
 
 _RECIPROCAL_BITS = 0x7EF311C7  # less the bits of a float, it gives the reciprocal's within 5%
+# The sides that LLVM may test for being the greater. It takes `x == x` as `x > 0 or 0 >= x`, and `!=` likewise.
+_HIDDEN = {tirx.LT: (1,), tirx.LE: (1,), tirx.GT: (0,), tirx.GE: (0,), tirx.EQ: (0,), tirx.NE: (0, 1)}
 
 
 def _load(instruction: str, size: int, widening: str = "") -> list[Load]:
@@ -59,20 +61,19 @@ class Helium(CortexM):
         return keep(guess * (like(x, 1) - x * guess) + guess)
 
     def finished(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        comparisons = (tirx.LT, tirx.LE, tirx.GT, tirx.GE), _false_for_nan
-        return super().finished(function.with_body(tvm_ffi.structural_map(function.body, comparisons)))
+        body = tvm_ffi.structural_map(function.body, (tuple(_HIDDEN), _false_for_nan))
+        return super().finished(function.with_body(body))
 
 
 def _false_for_nan(comparison: Expr) -> Expr:
     """Helium's `x < c` is true for a NaN, yet LLVM 22 turns `c > x` into it if it can see that c is one number.
 
-    So the greater side is hidden, at no cost. Of scalars both are, or LLVM might make vectors of them first.
+    So a side is hidden from it, at no cost. Of scalars both are, or LLVM might make vectors of them first.
     """
-    dtype = comparison.a.ty.dtype
+    dtype, sides = comparison.a.ty.dtype, [comparison.a, comparison.b]
     if not str(dtype).startswith("float"):
         return comparison
-    greater, sides = int(isinstance(comparison, tirx.LT | tirx.LE)), [comparison.a, comparison.b]
-    for side in (0, 1) if dtype.lanes == 1 else (greater,):
+    for side in (0, 1) if dtype.lanes == 1 else _HIDDEN[type(comparison)]:
         sides[side] = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", sides[side])
     return type(comparison)(*sides)
 
