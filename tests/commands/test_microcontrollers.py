@@ -75,6 +75,11 @@ def test_the_demo(command):
     assert command(f"demo hello --device {M55}").out == "HH EH1 L OW0\n"
 
 
+@pytest.mark.slow
+def test_tune_verifies_the_size_that_it_built(models, command):
+    assert "passed" in command(f"tune {models}/nam/A2.nam --size 0 --device {M55} --trials 0 -o m.a").out
+
+
 @pytest.mark.parametrize("device", [M55, M7])
 class TestPublicModels:
     def verified(self, model, device, capsys, *options, **arrays):

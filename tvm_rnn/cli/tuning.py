@@ -31,7 +31,8 @@ def tune(
     model: str, seconds: float, started: float, plot: str | None, output: str | None, input: str | None, **options: Any
 ) -> Report:
     check_plot(plot)
-    source, seconds = tvm_rnn.read(model, options.pop("size")), arguments.positive("seconds", seconds)
+    size = options.pop("size")
+    source, seconds = tvm_rnn.read(model, size), arguments.positive("seconds", seconds)
     device, cluster, tolerance, log, trials = map(options.pop, ("device", "cluster", "tolerance", "log", "trials"))
     target = options["target"] = choose_target(options["target"], device, options.pop("os"), cluster)
     device = device_for(target, device)
@@ -57,7 +58,7 @@ def tune(
     with files.scratch_folder() as scratch:
         is_loadable = target.is_bare or not is_archive(path.name)
         loadable = path if is_loadable else tvm_rnn.build(source, scratch / "m.so", log=log, **options)
-        check = verify(model, str(loadable), input, {}, tolerance, device, None, options["outputs"])
+        check = verify(model, str(loadable), input, {}, tolerance, device, None, options["outputs"], size)
     layers[0]["model"] |= {"library": str(path), "verified": check.data}
     lines += ["", *check.lines, f"wrote {path} and {path.with_suffix('.h')}"]
     return Report(layers, lines, check.failure, library.read(path).manifest.get("notes", []))
