@@ -113,6 +113,22 @@ def test_formulas_and_loops(both, shapes):
     assert_run_alike(nets, {"x": x}, {"x": -x if shapes else x[:2, :3]})
 
 
+def test_every_pass_of_a_loop_finds_the_zeros_of_an_absent_input(both):
+    def function(x):
+        offset = x.graph.input("offset", [9, 9], optional=True)
+
+        def step(_, carried):
+            y = reducing.softmax(carried[0] + offset, [0])
+            return [products.matmul(y, reducing.running(products.matmul(y, x), "add", 0))]
+
+        return control.loop(x.graph, 3, [x], step)
+
+    x = np.random.default_rng(0).uniform(-1, 1, (9, 9)).astype(np.float32)
+    nets = both(Built(function, {"x": [9, 9]}))
+    assert_run_alike(nets, {"x": x})
+    np.testing.assert_equal(nets[0].run({"x": x}), nets[0].run({"x": x, "offset": 0 * x}))
+
+
 def amplifier():
     return Amplifier(3, [(3, 2), (2, 101), (15, 1)])
 

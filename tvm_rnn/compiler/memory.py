@@ -40,7 +40,7 @@ def plan(
     placement.data = placement.data if data is None else data
     placement.places |= {state: ("state", index) for index, state in enumerate(program.states)}
     placement.stand_ins = [index for index in optional if not _only_begins(program, index)]
-    uses = _uses(program.statements, variants, set())
+    uses = _uses(program.statements, variants, set(program.inputs))
     updates = [view for statement in program.walk() if isinstance(statement, Update) for view in statement.reads]
     uses.append(list(_buffers([*(output.view for output in program.outputs.values()), *updates])))
     _store_constants(placement, [item for used in uses for item in used], program.graph.parameters)
