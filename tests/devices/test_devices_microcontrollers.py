@@ -66,6 +66,15 @@ def test_a_call_that_the_board_cannot_hold_leaves_it_usable(compiled):
     assert net.run({"x": np.ones((1, 1, 64))})["y"].tolist() == [[[64, 64]]]
 
 
+def test_an_emulator_that_is_killed_is_not_blamed_on_its_network(tmp_path):
+    others = boards()
+    with tvm_rnn.load(tvm_rnn.build(layers.Dense(np.ones((2, 4))), tmp_path / "m.a", "cortex-m4"), M4) as net:
+        (board,) = set(boards()) - set(others)
+        board.kill()
+        with pytest.raises(tvm_rnn.Error, match=r"cortex-m4: its process was ended by a signal: Killed$"):
+            net.run({"x": np.ones((1, 1, 4))})
+
+
 def test_a_write_beyond_a_buffer_and_a_fault_are_errors(tmp_path):
     path = tvm_rnn.build(layers.Dense(np.ones((8, 8))), tmp_path / "m.a", "cortex-m55")
     loaded = open_library(path, lambda: devices.connect(M55))

@@ -1,7 +1,9 @@
 """A child process that talks in lines, and ends when its stdin closes, as it does if this process is killed."""
 
 import atexit
+import re
 import secrets
+import signal
 import subprocess
 import tempfile
 import time
@@ -14,6 +16,7 @@ from tvm_rnn.errors import Error, decoded
 PREFIX = b"tvm-rnn "  # tells our lines from whatever a login script prints
 START_SECONDS = 60  # long enough to type a password
 STOP_SECONDS = 3
+_UNPLUGGED = re.compile(rb".*warning: nic \S+ has no peer")  # QEMU says so whenever a board starts with no network
 
 
 class ServerProcess:
@@ -65,6 +68,7 @@ class ServerProcess:
                 answer += self._read(size - len(answer), seconds, time.monotonic() + seconds)
             return bytes(answer)
         except BaseException:
+            self._process.kill()  # as it may be too busy to see its stdin close
             self.stop()
             raise
 
@@ -93,7 +97,10 @@ class ServerProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
         self._errors.seek(0)
-        return complaint(self._errors.read(1 << 16)) or "the RPC server ended before it was ready"
+        words = complaint(_UNPLUGGED.sub(b"", self._errors.read(1 << 16)))
+        if not words and (status := self._process.returncode or 0) < 0:
+            return f"its process was ended by a signal: {signal.strsignal(-status)}"
+        return words or "the RPC server ended before it was ready"
 
 
 def complaint(output: bytes) -> str:
