@@ -9,7 +9,8 @@ import tvm_rnn
 from tests.linking import firmware
 from tests.support import onnx_models
 from tests.support.reference import Layer
-from tvm_rnn.compiler.linking.bare import listing, stack
+from tvm_rnn.cli import main
+from tvm_rnn.compiler.linking.bare import listing, sizing, stack
 from tvm_rnn.compiler.linking.bare.formulas import Formula
 from tvm_rnn.compiler.linking.bare.polynomials import LARGER
 from tvm_rnn.runtime import library
@@ -104,6 +105,93 @@ def test_the_constants_are_true(core, model, options, smallest, others, tmp_path
     }
     depth = int(firmware.boot(core, firmware.link(core, tmp_path, source, path)))
     assert 0.75 * memory["stack"] - 64 <= depth <= memory["stack"]
+
+
+def _integers(**values):
+    return {name: np.array(value, np.int64) for name, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("text", "weights", "smallest", "others"),
+    [
+        (  # whole frames of 160 samples
+            "(float[T] x) => (float[A, B] y) { a = Reshape(x, shape) b = Softmax(a) y = Softmax<axis = 0>(b) }",
+            _integers(shape=[-1, 160]),
+            [160],
+            [(480,)],
+        ),
+        (  # padded to whole frames, which TVM writes as a remainder by -24
+            """(float[T] x) => (float[A, B] y) {
+                size = Shape(x) over = Mod(size, n) short = Sub(n, over) more = Mod(short, n)
+                pads = Concat<axis = 0>(zero, more) padded = Pad(x, pads)
+                a = Reshape(padded, shape) b = Softmax(a) y = Softmax<axis = 0>(b)
+            }""",
+            _integers(n=[24], zero=[0], shape=[-1, 24]),
+            [1],
+            [(24,), (25,), (500,)],
+        ),
+    ],
+    ids=["frames", "padded"],
+)
+@pytest.mark.slow
+def test_odd_sizes_have_their_constants(text, weights, smallest, others, tmp_path):
+    path = tvm_rnn.build(onnx_models.read(tmp_path, text, **weights), tmp_path / "net.a", "cortex-m4")
+    assert list(library.read(path).manifest["memory"]["dims"].values()) == smallest
+    source = PROGRAM % {
+        "outputs": "(void *)results[0]",
+        "smallest": smallest[0],
+        "others": " ".join(f"TRY({length})" for (length,) in others),
+        "room": 100_000,
+        "is_exact": True,
+    }
+    firmware.boot("cortex-m4", firmware.link("cortex-m4", tmp_path, source, path))
+
+
+@pytest.mark.slow
+def test_a_model_with_no_small_call_has_only_the_macros(tmp_path, capsys):
+    text = """(float[T] x, float[U] z) => (float[A, B] y, float[C, D] w) {
+        a = Reshape(x, first) b = Softmax(a) y = Softmax<axis = 0>(b)
+        c = Reshape(z, second) w = Softmax(c)
+    }"""
+    model = onnx_models.write(tmp_path / "m.onnx", text, **_integers(first=[-1, 23], second=[-1, 29]))
+    assert main(["build", str(model), "-o", str(tmp_path / "net.a"), "--target", "cortex-m4"]) == 0
+    assert "more that depends on T, U: fix them with --shapes" in capsys.readouterr().out
+    source = """#include "net.h"
+    #ifdef NET_WORKSPACE_SIZE
+    #error
+    #endif
+    int main(void) {
+      CHECK(NET_WORKSPACE_SIZE_AT(230, 58) == net_workspace_size(&(net_dims){230, 58}) && NET_STACK_SIZE > 0);
+      return 0;
+    }"""
+    firmware.boot("cortex-m4", firmware.link("cortex-m4", tmp_path, source, tmp_path / "net.a"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("core", ["cortex-m7", "armv7"])
+def test_fixed_sizes_beyond_32_bits_are_refused(core, tmp_path):
+    text = "(float[30000, 30000] x) => (float[30000, 30000] y) { y = Tanh(x) }"
+    with pytest.raises(tvm_rnn.Error, match=r"on a 32-bit processor: expected at most .* found 3,600,000,000"):
+        tvm_rnn.build(onnx_models.read(tmp_path, text), tmp_path / "net.a", core)
+
+
+@pytest.mark.parametrize("divisor", [24, -24])
+@pytest.mark.parametrize("name", ["floor_div", "floor_mod", "trunc_div", "trunc_mod"])
+def test_divisions_are_those_of_c(name, divisor):
+    function = sizing.Function(f"""entry:
+      %a = call i64 @dimension(i32 0)
+      %b = add i64 %a, -30
+      %c = call i64 @{name}(i64 %b, i64 {divisor})
+      ret i64 %c""")
+    formula = str(function(["a"])).replace("LL", "").replace("/", "//")
+    for a in range(80):
+        quotient = (a - 30) // divisor if "floor" in name else int((a - 30) / divisor)
+        expected = quotient if "div" in name else a - 30 - quotient * divisor
+        assert function.at({"a": a}) == eval(formula, {"a": a, LARGER: max}) == expected
+
+
+def test_a_loop_that_is_left_has_no_size():
+    assert sizing.Function("entry:\n br label %again\nagain:\n br label %again\n")([]) is None
 
 
 def test_a_formula_is_never_less_than_its_arithmetic():

@@ -75,11 +75,15 @@ def memory_lines(manifest: dict[str, Any]) -> list[str]:
     def total(key: str, *parts: str) -> str:
         return f"{memory[key]:,} bytes = " + " + ".join(f"{memory[part]:,} {part}" for part in parts)
 
-    call = ", ".join(f"{name}={size}" for name, size in memory["dims"].items())
-    lines = [
-        f"flash: {total('flash', 'code', 'weights')}",
-        f"RAM: {total('ram', 'workspace', 'state', 'stack')}" + f", for a call with {call}" * bool(call),
-    ]
+    lines = [f"flash: {total('flash', 'code', 'weights')}"]
+    if "ram" in memory:
+        call = ", ".join(f"{name}={size}" for name, size in memory["dims"].items())
+        lines.append(f"RAM: {total('ram', 'workspace', 'state', 'stack')}" + f", for a call with {call}" * bool(call))
+    else:
+        free = ", ".join(manifest["dims"])
+        lines.append(
+            f"RAM: {memory['stack']:,} bytes of stack, and more that depends on {free}: fix them with --shapes"
+        )
     if "packed" in memory:
         lines.append(f"RAM to swap: {memory['packed']:,} bytes a set, and {memory['pack_workspace']:,} while packing")
     return lines

@@ -103,6 +103,7 @@ def _memory_lines(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[s
     rows = [
         (name, f"{before[key]:,}", f"{after[key]:,}", f"{before[key] - after[key]:,}")
         for name, key in (("flash", "flash"), ("RAM", "ram"))
+        if key in before
     ]
     return table([("memory", "before, bytes", "after, bytes", "saved"), *rows])
 

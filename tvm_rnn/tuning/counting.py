@@ -87,7 +87,9 @@ class CountingBoard(Board):
                 call.feed(task.inputs)
                 # The manifest has the workspace of the smallest call, and a schedule may need more only in longer ones.
                 ram = (
-                    call.arguments[2].nbytes + sizes["stack"] + sizes["state"] * ("needs_state" not in loaded.manifest)
+                    call.arguments[2].nbytes
+                    + sizes["stack"]
+                    + sizes.get("state", 0) * ("needs_state" not in loaded.manifest)
                 )
                 self._counts[task, path] = _Count(outputs, call.instructions(), (sizes["flash"], ram))
         return self._counts[task, path]

@@ -14,8 +14,9 @@ from tvm_rnn.compiler.linking.header import CInterface
 from tvm_rnn.compiler.linking.interface import Interface
 from tvm_rnn.compiler.options import Options
 from tvm_rnn.compiler.packing import packing_of
+from tvm_rnn.compiler.program import Buffer
 from tvm_rnn.runtime import library
-from tvm_rnn.support import files
+from tvm_rnn.support import files, limits
 from tvm_rnn.target import toolchain
 from tvm_rnn.target.description import Target
 
@@ -33,6 +34,8 @@ def link(
     optional = [index for index, spec in enumerate(manifest["inputs"]) if spec["optional"] or spec["state"]]
     invocations = [variant.invocations for variant in variants]
     placement = memory.plan(interface.program, invocations, optional, options.target.machine.is_small)
+    if options.target.platform.triple.startswith(("armv7", "thumb")):
+        _check_addressable(placement)
     pool = interface.program.graph.pool
     if packing := pool and packing_of(pool, placement, options):
         manifest = manifest | {"parameters": manifest["parameters"] | {"refusals": packing.messages}}
@@ -69,6 +72,14 @@ def link(
             return toolchain.archive(folder / "entry.c", target.platform.triple, list(kernels)).read_bytes(), header
         shared = _shared_library(folder, list(kernels), target, name, c_interface.name)
     return library.seal(library.with_loaded_digest(shared), manifest), header
+
+
+def _check_addressable(placement: memory.Placement) -> None:
+    """A call checks the sizes that are free. No call could pass if a fixed one is too large."""
+    tensors = (item.bytes for item in placement.places if isinstance(item, Buffer) and isinstance(item.bytes, int))
+    workspace = placement.workspace.size, *placement.workspace.offsets.values()
+    largest = max(*tensors, *(offset.bytes for offset in workspace), 0)
+    limits.check("the bytes of a tensor or of the workspace, on a 32-bit processor", largest, 2**31 - 256)
 
 
 def _shared_library(folder: Path, kernels: list[str], target: Target, name: str, prefix: str) -> bytes:

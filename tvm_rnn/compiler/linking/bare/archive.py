@@ -13,6 +13,12 @@ from tvm_rnn.target.description import Target
 
 # No linker has a reason to take this member, and one that is told to finds nothing to put in flash.
 _MANIFEST = '.section .tvm_rnn,"",%progbits\nmanifest: .incbin "manifest.bin"\n'
+_KEYS = {
+    "WORKSPACE_SIZE": "workspace",
+    "STATE_SIZE": "state",
+    "WEIGHTS_SIZE": "packed",
+    "PACK_WORKSPACE_SIZE": "pack_workspace",
+}
 
 
 def weights_section(prefix: str) -> str:
@@ -48,10 +54,9 @@ def archive(
 
     functions = sizing.functions(toolchain.unrolled_ir(folder / "sizing.c"))
     sizes, depth = constants.smallest(functions, manifest), stack.deepest(listing.reached(known, public), public)
-    ram = {"workspace": sizes.bytes["WORKSPACE_SIZE"], "state": sizes.bytes["STATE_SIZE"], "stack": depth}
-    memory = _flash(model, public, section) | {"ram": sum(ram.values()), **ram, "dims": sizes.dims}
-    if "WEIGHTS_SIZE" in sizes.bytes:
-        memory |= {"packed": sizes.bytes["WEIGHTS_SIZE"], "pack_workspace": sizes.bytes["PACK_WORKSPACE_SIZE"]}
+    memory = _flash(model, public, section) | {"stack": depth} | {_KEYS[name]: n for name, n in sizes.bytes.items()}
+    if "workspace" in memory and "state" in memory:
+        memory |= {"ram": memory["workspace"] + memory["state"] + depth, "dims": sizes.dims}
     (folder / "manifest.bin").write_bytes(library.seal(b"", manifest | {"prefix": prefix, "memory": memory}))
     (folder / "manifest.s").write_text("\n".join([*listing.processor(glue), _MANIFEST]), "utf-8")
     members = model, toolchain.assembled(folder / "manifest.s", target.core)

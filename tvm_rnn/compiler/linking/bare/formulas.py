@@ -42,11 +42,16 @@ class Formula:
     def __sub__(self, other: "Formula") -> "Formula":
         return _largest(option - _joined(other.options) for option in self.options)
 
+    def __neg__(self) -> "Formula":
+        return Formula.of(0) - self
+
     def __mul__(self, other: "Formula") -> "Formula":
         factor = _joined(other.options)
         return _largest(option * factor for option in (self.options if factor.is_natural else [_joined(self.options)]))
 
     def __floordiv__(self, other: "Formula") -> "Formula":
+        if (other.value or 0) < 0:
+            return -self // -other
         options = self.options if other.value is not None else [_joined(self.options)]
         return _largest(option // _joined(other.options) for option in options)
 

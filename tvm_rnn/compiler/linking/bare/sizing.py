@@ -5,9 +5,9 @@ clang inlines them and unrolls their loops. What is left in LLVM's IR is arithme
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 
 from tvm_rnn.compiler.linking.bare.formulas import Formula
 from tvm_rnn.compiler.linking.bare.polynomials import NoBoundError
@@ -47,8 +47,10 @@ def _power(bits: Formula) -> Formula:
 
 
 def _truncated(a: Formula, b: Formula) -> Formula:
+    if (b.value or 0) < 0:
+        return _truncated(-a, -b)
     zero = Formula.of(0)
-    return a // b if a.is_natural else a.larger(zero) // b - (zero - a).larger(zero) // b
+    return a // b if a.is_natural else a.larger(zero) // b - (-a).larger(zero) // b
 
 
 _ARITHMETIC: dict[str, Callable[[Formula, Formula], Formula]] = {
@@ -64,7 +66,7 @@ _ARITHMETIC: dict[str, Callable[[Formula, Formula], Formula]] = {
     "shl": lambda a, b: a * _power(b),
     "sub": operator.sub,
     "llvm.usub.sat.i64": lambda a, b: (a - b).larger(Formula.of(0)),
-    "llvm.abs.i64": lambda a, _: a.larger(Formula.of(0) - a),
+    "llvm.abs.i64": lambda a, _: a.larger(-a),
     "and": _masked,
     "or": _filled,
     "xor": _inverted,
@@ -78,12 +80,19 @@ class Function:
         parts = re.split(r"^([\w.]+):", body, flags=re.MULTILINE)
         self._blocks = {f"%{name}": text.split("\n") for name, text in zip(parts[1::2], parts[2::2], strict=True)}
         following = {name: re.findall(r"label (%[\w.]+)", "".join(lines)) for name, lines in self._blocks.items()}
-        self._order = list(TopologicalSorter(following).static_order())[::-1]
+        try:
+            self._order = list(TopologicalSorter(following).static_order())[::-1]
+        except CycleError:  # a loop that clang did not unroll
+            self._order = []
+        self.literals = {abs(int(word)) for word in _OPERAND.findall(body) if word.lstrip("-").isdigit()}
+
+    def at(self, dims: Mapping[str, int]) -> int | None:
+        return _number(self(list(dims.values())))
 
     def __call__(self, dims: Sequence[int | str]) -> Value:
         """With numbers it is the function's result. With names it is at least that."""
         values: dict[str, Value] = {}
-        taken: dict[str, set[str]] = {self._order[0]: set()}  # the blocks from which each may be entered
+        taken: dict[str, set[str]] = {first: set() for first in self._order[:1]}  # from where each may be entered
         results = []
 
         def read(word: str) -> Value:
