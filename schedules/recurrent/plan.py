@@ -63,8 +63,12 @@ def group_size(layer: Recurrent, settings: Settings, steps: Index, batch: Index)
 
 
 def _most_in_group(layer: Recurrent, settings: Settings, batch: Index) -> int:
-    """On a small machine a batch that is left free is nearly always one, which should not pay for more."""
-    if not settings.machine.is_small:
+    """On a small machine a batch that is left free is nearly always one, which should not pay for more.
+
+    But sequences that are rounded by one range must be in one group.
+    """
+    grid = layer.cells[0].hidden.grid
+    if not settings.machine.is_small or (grid and grid.is_shared):
         return GROUP
     return min(max(SMALL_CHUNK_BYTES // _row_bytes(layer), SMALL_ROWS), GROUP) if isinstance(batch, int) else 1
 

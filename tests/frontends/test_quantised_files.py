@@ -142,15 +142,16 @@ def test_onnx_inputs_keep_their_grid_or_stay_as_they_are(tmp_path, compiled, dev
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", ["local", "emulator:cortex-m55"])
 @pytest.mark.parametrize("steps", [1, 4])
-def test_onnx_runtimes_lstm_rounds_a_batch_together(steps, tmp_path, compiled):
+def test_onnx_runtimes_lstm_rounds_a_batch_together(steps, device, tmp_path, compiled):
     names = ["x", "w", "r", "", "", "h", "", "", "step", "zero", "step", "its zero"]
     nodes = [node("DynamicQuantizeLSTM", names, ["y"], hidden_size=20, domain="com.microsoft")]
     constants = {"w": codes(1, 24, 80), "r": codes(1, 20, 80), "step": np.float32([0.004]), "zero": np.int8([0])}
     constants["its zero"] = constants["zero"]  # ONNX Runtime cannot share one
-    inputs = {"x": 5 * normal(steps, 3, 24), "h": normal(1, 3, 20)}
+    inputs = {"x": 5 * normal(steps, 7, 24), "h": normal(1, 7, 20)}
     path = save(tmp_path / "m.onnx", nodes, inputs, constants)
-    agree(compiled(tvm_rnn.read(path)), path, inputs, 1e-5)
+    agree(compiled(tvm_rnn.read(path), device), path, inputs, 1e-5)
 
 
 def test_a_stream_keeps_the_grid_through_its_history(tmp_path, compiled):
