@@ -57,6 +57,14 @@ def test_nothing_is_less_or_greater_than_a_nan(device, compiled, tmp_path):
         np.testing.assert_allclose(y, expected, rtol=1e-6, err_msg=node)
 
 
+@pytest.mark.parametrize("device", [M55])
+def test_an_integer_that_is_halved_as_a_float(device, compiled, tmp_path):
+    """A power does so, to learn whether its exponent is odd."""
+    model = onnx_models.read(tmp_path, "(float[3] x, int32[3] n) => (float[3] y) { y = Pow(x, n) }")
+    y = compiled(model, device).run({"x": np.float32([-2, -3, 0.5]), "n": np.int32([3, 2, -1])})["y"]
+    np.testing.assert_allclose(y, [-8, 9, 2], rtol=1e-6)
+
+
 def test_heliums_gates_do_not_divide(tmp_path):
     code = native.disassembly(tvm_rnn.build(Layer("LSTM", 8, 8).model, tmp_path / "m.a", "cortex-m55"))
     assert re.search(r"vfms.f32\s+q", code) and "vdiv" not in code

@@ -61,20 +61,33 @@ class Helium(CortexM):
         return keep(guess * (like(x, 1) - x * guess) + guess)
 
     def finished(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        body = tvm_ffi.structural_map(function.body, (tuple(_HIDDEN), _false_for_nan))
+        body = tvm_ffi.structural_map(function.body, [(tuple(_HIDDEN), _false_for_nan), (tirx.Cast, _unscaled)])
         return super().finished(function.with_body(body))
+
+
+def _hidden(value: Expr) -> Expr:
+    """The same float, at no cost, but LLVM cannot see where it is from."""
+    return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
+
+
+def _unscaled(cast: tirx.Cast) -> Expr:
+    """LLVM 22 folds a power of two into a conversion, and may then put its exponent in a register, which is invalid."""
+    is_from_float, is_to_float = (str(each.ty.dtype).startswith("float") for each in (cast.value, cast))
+    if is_from_float == is_to_float:
+        return cast
+    return _hidden(cast) if is_to_float else tirx.Cast(cast.ty.dtype, _hidden(cast.value))
 
 
 def _false_for_nan(comparison: Expr) -> Expr:
     """Helium's `x < c` is true for a NaN, yet LLVM 22 turns `c > x` into it if it can see that c is one number.
 
-    So a side is hidden from it, at no cost. Of scalars both are, or LLVM might make vectors of them first.
+    So a side is hidden from it. Of scalars both are, or LLVM might make vectors of them first.
     """
     dtype, sides = comparison.a.ty.dtype, [comparison.a, comparison.b]
     if not str(dtype).startswith("float"):
         return comparison
     for side in (0, 1) if dtype.lanes == 1 else _HIDDEN[type(comparison)]:
-        sides[side] = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", sides[side])
+        sides[side] = _hidden(sides[side])
     return type(comparison)(*sides)
 
 
