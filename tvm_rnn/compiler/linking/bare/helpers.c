@@ -1,5 +1,4 @@
 // What LLVM calls on the hot path, which is copies and 64-bit division, and what zig's runtime lacks.
-// No access here is unaligned, so an app may trap those.
 #include <stddef.h>
 #include <stdint.h>
 
