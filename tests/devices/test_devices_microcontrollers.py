@@ -53,6 +53,11 @@ def test_a_device_that_does_not_suit_is_refused(target, name, device, reason, tm
         tvm_rnn.load(tvm_rnn.build(LAYER.model, tmp_path / name, target), device)
 
 
+def test_there_is_no_cluster_to_choose():
+    with pytest.raises(tvm_rnn.Error, match="one core"):
+        devices.connect(M55, "big")
+
+
 def test_a_missing_emulator_names_its_package(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(tvm_rnn.Error, match="install Debian's qemu-system-arm"):

@@ -38,7 +38,8 @@ def inspect(file: str, **options: Any) -> Report:
 
 def built_for(manifest: dict[str, Any]) -> str:
     cores, target = " or else ".join(variant["core"] for variant in manifest["variants"]), manifest["target"]
-    return f"{cores} ({target['architecture']}, {target['os']})"
+    system = "no operating system" if target["os"] == "none" else f"{target['architecture']}, {target['os']}"
+    return f"{cores} ({system})"
 
 
 def layer_lines(manifest: dict[str, Any]) -> list[str]:

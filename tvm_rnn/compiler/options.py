@@ -122,7 +122,8 @@ def choose_targets(target: Any, device: str | None, os: Any = None, cluster: str
         return targets.variants(target, os or ("android" if devices.parse_device(device).kind == "adb" else None))
     with closing(devices.connect(device, cluster)) as session:
         detected = targets.of_device(session.core, session.cpu, os or session.os)
-    print(f"target: {detected.core} ({detected.os}), detected on {device}", file=sys.stderr)
+    system = "" if detected.is_bare else f" ({detected.os})"
+    print(f"target: {detected.core}{system}, detected on {device}", file=sys.stderr)
     return [detected]
 
 

@@ -33,6 +33,8 @@ def connect(device: str, cluster: str | None = None) -> RemoteSession | StubSess
     """This process's session with a device. Each call is matched by one `close`."""
     address, cluster = parse_device(device), _checked(cluster)
     if address.kind == "emulator" and is_microcontroller(address.name):
+        if cluster is not None:
+            raise Error(f"{device} has one core, so there is no cluster to choose: leave `cluster` out")
         return MicrocontrollerSession(device, address.name)
     if address.kind == "emulator" and is_32_bit(address.name):
         return StubSession(device, address.name)

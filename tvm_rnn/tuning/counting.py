@@ -42,8 +42,8 @@ class _Count(NamedTuple):
 class CountingBoard(Board):
     """Each archive boots a board of its own, so no session lasts. Counts repeat exactly, so each is taken once."""
 
-    def __init__(self, device: str) -> None:
-        super().__init__(lambda: devices.connect(device))  # type: ignore[arg-type, return-value]
+    def __init__(self, device: str, cluster: str | None) -> None:
+        super().__init__(lambda: devices.connect(device, cluster))  # type: ignore[arg-type, return-value]
         self._counts: dict[tuple[Subject, Path], _Count] = {}
 
     def session(self) -> Any:

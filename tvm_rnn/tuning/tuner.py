@@ -106,7 +106,7 @@ def tune(
 @contextmanager
 def _boards(target: Target, device: str, cluster: str | None) -> Iterator[list[Board]]:
     if target.is_bare:
-        yield [CountingBoard(device)]
+        yield [CountingBoard(device, cluster)]
         return
     with devices.boards(device, cluster) as openers:
         yield list(map(Board, openers))
