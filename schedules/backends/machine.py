@@ -27,7 +27,7 @@ class Machine(ABC):
 
     pipelines: ClassVar[Sequence[str]] = ()  # that it could use instead
     abreast: ClassVar[int] = 2  # vectors that usually go through the activations together
-    orders_instructions: ClassVar[bool] = False  # whether `ordered` does anything, or leaves that to LLVM
+    orders_instructions: ClassVar[bool] = False  # whether `ordered` overlaps the work on several vectors
     multiplies_by_lane: ClassVar[bool] = False  # then a constant factor needs no register of its own
     slots_per_byte: ClassVar[float] = 0  # the multiplications that it could issue while a byte comes from memory
     slots_per_panel: ClassVar[float] = 0  # that a step of a tile spends on the pointer of each panel after its first
