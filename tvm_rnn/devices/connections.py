@@ -20,7 +20,7 @@ from tvm_rnn.devices.session import RemoteSession
 from tvm_rnn.devices.sockets import Endpoint
 from tvm_rnn.devices.stub import StubSession
 from tvm_rnn.devices.tracker import count_boards, link_through_tracker
-from tvm_rnn.errors import mismatch, one_of
+from tvm_rnn.errors import Error, mismatch, one_of
 from tvm_rnn.support.forking import at_fork
 
 Opener = Callable[[], RemoteSession]
