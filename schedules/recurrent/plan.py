@@ -57,20 +57,25 @@ def worth_threads(layer: Recurrent, settings: Settings, steps: Index, batch: Ind
 
 def group_size(layer: Recurrent, settings: Settings, steps: Index, batch: Index) -> Index:
     """Threads take whole directions and groups if there are any to share out, as those never wait for each other."""
-    for_threads = select(worth_threads(layer, settings, steps, batch), ceil_div(settings.threads, len(layer.cells)), 1)
+    is_shared_out = not _rounds_together(layer) and worth_threads(layer, settings, steps, batch)
+    for_threads = select(is_shared_out, ceil_div(settings.threads, len(layer.cells)), 1)
     groups = larger(ceil_div(batch, _most_in_group(layer, settings, batch)), for_threads)
     return larger(ceil_div(batch, groups), 1)
 
 
 def _most_in_group(layer: Recurrent, settings: Settings, batch: Index) -> int:
-    """On a small machine a batch that is left free is nearly always one, which should not pay for more.
-
-    But sequences that are rounded by one range must be in one group.
-    """
-    grid = layer.cells[0].hidden.grid
-    if not settings.machine.is_small or (grid and grid.is_shared):
+    """On a small machine a batch that is left free is nearly always one, which should not pay for more."""
+    if _rounds_together(layer):
+        return max(batch, 1) if isinstance(batch, int) else GROUP
+    if not settings.machine.is_small:
         return GROUP
     return min(max(SMALL_CHUNK_BYTES // _row_bytes(layer), SMALL_ROWS), GROUP) if isinstance(batch, int) else 1
+
+
+def _rounds_together(layer: Recurrent) -> bool:
+    """Whether one range rounds the states of all its sequences, which must then be in one group."""
+    grid = layer.cells[0].hidden.grid
+    return bool(grid and grid.is_shared)
 
 
 def _row_bytes(layer: Recurrent) -> int:

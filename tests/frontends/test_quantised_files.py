@@ -149,7 +149,7 @@ def test_onnx_runtimes_lstm_rounds_a_batch_together(steps, device, tmp_path, com
     nodes = [node("DynamicQuantizeLSTM", names, ["y"], hidden_size=20, domain="com.microsoft")]
     constants = {"w": codes(1, 24, 80), "r": codes(1, 20, 80), "step": np.float32([0.004]), "zero": np.int8([0])}
     constants["its zero"] = constants["zero"]  # ONNX Runtime cannot share one
-    inputs = {"x": 5 * normal(steps, 7, 24), "h": normal(1, 7, 20)}
+    inputs = {"x": 5 * normal(steps, 19, 24), "h": normal(1, 19, 20)}
     path = save(tmp_path / "m.onnx", nodes, inputs, constants)
     agree(compiled(tvm_rnn.read(path), device), path, inputs, 1e-5)
 
