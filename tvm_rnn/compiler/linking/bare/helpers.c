@@ -1,4 +1,4 @@
-// What LLVM calls on the hot path, which is copies and 64-bit division, and what zig's runtime lacks.
+// What LLVM calls on the hot path, which is copies and 64-bit division.
 #include <stddef.h>
 #include <stdint.h>
 
@@ -83,10 +83,4 @@ DIVIDES __aeabi_ldivmod(int64_t a, int64_t b) {
   if (!((a | b) >> 32)) return (Division){(uint32_t)a / (uint32_t)b, (uint32_t)a % (uint32_t)b};
   Division found = __aeabi_uldivmod(a < 0 ? -(uint64_t)a : a, b < 0 ? -(uint64_t)b : b);
   return (Division){(a ^ b) < 0 ? -found[0] : found[0], a < 0 ? -found[1] : found[1]};
-}
-
-// From 2^52 up a double has no fraction, so the sum is rounded to a whole number.
-OWN double nearbyint(double x) {
-  double size = __builtin_fabs(x);
-  return size < 0x1p52 ? __builtin_copysign(size + 0x1p52 - 0x1p52, x) : x;
 }
