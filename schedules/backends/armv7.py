@@ -12,7 +12,7 @@ from tvm_rnn.schedules.backends.arm import Arm
 from tvm_rnn.schedules.backends.arm.instructions import halves
 from tvm_rnn.schedules.backends.arm.ordering import UNITS, Pipeline
 from tvm_rnn.schedules.backends.assembly import assembly
-from tvm_rnn.schedules.backends.machine import as_bytes
+from tvm_rnn.schedules.backends.machine import Machine, as_bytes
 
 if TYPE_CHECKING:
     from tvm_rnn.schedules.matmul.families import Family
@@ -44,7 +44,7 @@ class Armv7(Arm):
     def bounded(self, x: Expr, bound: Expr, above: bool) -> Expr:
         """There is no such instruction for float64, and LLVM would end the process."""
         if str(x.ty.dtype).startswith("float64"):
-            return tirx.Select(x > bound if above else x < bound, bound, x)
+            return Machine.bounded(self, x, bound, above)
         return super().bounded(x, bound, above)
 
     def reciprocal(self, keep: Keep, x: Expr) -> Expr:

@@ -35,10 +35,6 @@ class Machine(ABC):
     is_small: ClassVar[bool] = False  # whether memory, for code and for data, is scarcer than time
 
     @abstractmethod
-    def bounded(self, x: Expr, bound: Expr, above: bool) -> Expr:
-        """A minimum or maximum that keeps a NaN in x, which TVM's own would lose. It is one instruction."""
-
-    @abstractmethod
     def tile_registers(self, family: "Family", rows: int, vectors: int) -> int:
         """What a tile needs, if none is to spill."""
 
@@ -48,6 +44,10 @@ class Machine(ABC):
 
     @abstractmethod
     def usual_unroll(self, family: "Family", is_one_row: bool) -> int: ...
+
+    def bounded(self, x: Expr, bound: Expr, above: bool) -> Expr:
+        """A minimum or maximum that keeps a NaN in x, which TVM's own would lose, and so would a Cortex-M's."""
+        return tirx.Select(x > bound if above else x < bound, bound, x)
 
     def tanh(self, keep: Keep, x: Expr, scale: float) -> tuple[Expr, Expr]:
         """As a numerator and a denominator."""

@@ -25,9 +25,6 @@ class X86(Machine):
             return cls(8, 16, frozenset({"avx2", "round"} | ({"vnni"} if "avxvnni" in features else set())))
         return cls(4, 16, frozenset({"round"} if "sse4.2" in features else ()))
 
-    def bounded(self, x: Expr, bound: Expr, above: bool) -> Expr:
-        return tirx.Select(x > bound if above else x < bound, bound, x)
-
     def lanes_for(self, width: int) -> int:
         """AVX-512 also has the narrower vectors of AVX2, which waste less on small layers."""
         return min(self.lanes, 8) if width <= 8 else self.lanes

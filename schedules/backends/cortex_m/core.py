@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from tvm import tirx
-from tvm.ir import Expr
 
 from tvm_rnn.schedules.backends.cortex_m import indices, ordering
 from tvm_rnn.schedules.backends.machine import Machine
@@ -19,10 +18,6 @@ class CortexM(Machine):
     loads: ClassVar[ordering.Loads]
     is_small = True
     abreast = slots_per_panel = 1
-
-    def bounded(self, x: Expr, bound: Expr, above: bool) -> Expr:
-        """The FPU's own minimum and maximum lose a NaN."""
-        return tirx.Select(x > bound if above else x < bound, bound, x)
 
     def spare_registers(self, family: "Family") -> float:
         return 0
