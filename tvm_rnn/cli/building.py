@@ -42,7 +42,7 @@ def hint_lines(manifest: Mapping[str, Any]) -> list[str]:
 
 def _flash_hint(manifest: Mapping[str, Any]) -> list[str]:
     """On a microcontroller, narrower weights save flash whatever the layer."""
-    memory = manifest.get("memory")  # `tune` has not linked it
+    memory = manifest.get("memory")  # only a linked archive has it
     if manifest["precision"] != FP32.precision or not memory or memory["weights"] < max(_MUCH_FLASH, memory["code"]):
         return []
     return ["the weights take most of the flash: `tune --tolerance ERROR --input IN.npz` finds how far they can shrink"]

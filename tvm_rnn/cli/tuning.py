@@ -16,7 +16,6 @@ from tvm_rnn.cli.verifying import state_lines, verify
 from tvm_rnn.compiler import pipeline
 from tvm_rnn.compiler.linking.link import is_archive
 from tvm_rnn.compiler.options import checked_options, choose_target
-from tvm_rnn.errors import mismatch
 from tvm_rnn.model.source import Model
 from tvm_rnn.runtime import library
 from tvm_rnn.runtime.inputs import state_inputs
@@ -36,8 +35,9 @@ def tune(
     device, cluster, tolerance, log, trials = map(options.pop, ("device", "cluster", "tolerance", "log", "trials"))
     target = options["target"] = choose_target(options["target"], device, options.pop("os"), cluster)
     device = device_for(target, device)
-    if output and not is_archive(pipeline.destination(output).name) and target.is_bare:
-        raise mismatch(f"the path of a library for {target.core}", "an archive, such as model.a", repr(output))
+    if output:
+        pipeline.destination(output)
+        pipeline.check_suffix(output, target)
     manifest = _manifest(source, options)
     given = read_input(input) if input else None
     given = Feed(given, manifest).arrays() if isinstance(given, Sound) else given

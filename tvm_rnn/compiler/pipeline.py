@@ -21,6 +21,7 @@ from tvm_rnn.model.source import Model, in_turn
 from tvm_rnn.runtime.library import read
 from tvm_rnn.schedules.weights.formats import FP32, INT8, PRECISIONS
 from tvm_rnn.support import arguments, files
+from tvm_rnn.target.description import Target
 
 # Endings that promise other contents than a library's, besides those that `mimetypes` knows.
 _OTHER_SUFFIXES = (
@@ -62,11 +63,7 @@ def build(
     options = checked_options(
         chosen, precision, threads, shapes, outputs, keep_fp32, values, stream, carry, any_chunk, swappable
     )
-    if not is_archive(library.name) and not options.target.platform.page_size:
-        system = (
-            f"{options.target.core}, which loads no shared library" if options.target.is_bare else options.target.os
-        )
-        raise mismatch(f"the path of a library for {system}", "an archive, such as model.a", repr(str(path)))
+    check_suffix(path, options.target)
     with explained(model, options):
         prepared = prepare(model, options, log)
         code, header = link(library.name, *prepared, options)
@@ -99,6 +96,13 @@ def destination(path: str | PathLike[str]) -> Path:
         if (old := Path(realpath(header)).read_bytes()) and b"compiled by tvm_rnn" not in old:
             raise Error(f"{header} was not written by tvm_rnn, so it is left alone: choose another name")
     return library
+
+
+def check_suffix(path: str | PathLike[str], target: Target) -> None:
+    """Refuses a shared library for a system that loads none."""
+    if not is_archive(files.as_path("path", path).name) and not target.platform.page_size:
+        system = f"{target.core}, which loads no shared library" if target.is_bare else target.os
+        raise mismatch(f"the path of a library for {system}", "an archive, such as model.a", repr(str(path)))
 
 
 def _names_something_else(path: Path) -> bool:
