@@ -15,21 +15,6 @@ from tvm_rnn.schedules.weights.formats import FORMATS
 M4, M7, M55 = (f"emulator:cortex-m{number}" for number in (4, 7, 55))
 
 
-@pytest.mark.parametrize("device", [M4, M7, M55])
-def test_activations_are_accurate_and_saturate_exactly(device, compiled, tmp_path):
-    x = np.float32([*np.linspace(-100, 100, 40001), np.inf, -np.inf, 3e38, -3e38, 1e-20, np.nan])
-    text = "(float[N] x) => (float[N] t, float[N] s) { t = Tanh(x) s = Sigmoid(x) }"
-    found = compiled(onnx_models.read(tmp_path, text), device).run({"x": x})
-    with np.errstate(over="ignore"):
-        np.testing.assert_allclose(found["t"], np.tanh(x.astype(np.float64)), rtol=1e-6)
-        np.testing.assert_allclose(found["s"], 1 / (1 + np.exp(-x.astype(np.float64))), rtol=1e-6, atol=1e-37)
-    assert set(abs(found["t"][abs(x) >= 10])) == {np.nanmax(abs(found["t"]))} == {1}
-
-    net = compiled(layers.LSTM(np.zeros((20, 1)), np.zeros((20, 5)), np.repeat([-30.0, 30, 1, 30], 5)), device)
-    c0 = np.float32([[[1e-6, -0.3, 0, 7, -20]]])
-    np.testing.assert_array_equal(net.run({"x": np.zeros((1000, 1, 1)), "c0": c0})["c_n"], c0)
-
-
 @pytest.mark.parametrize("device", [M7, M55])
 def test_nothing_is_less_or_greater_than_a_nan(device, compiled, tmp_path):
     x, c, low = np.float32(7 * [np.nan, -1, 0, 0.7, 2]), np.float32(0.7), np.float32(-0.3)

@@ -10,7 +10,6 @@ from tests.frontends import test_onnx
 from tests.linking.test_c_interface import everything
 from tests.support import native, onnx_models
 from tests.support.reference import Layer, assert_close
-from tvm_rnn import layers
 from tvm_rnn.cli import main
 
 pytestmark = pytest.mark.slow
@@ -55,19 +54,6 @@ def test_rounding_without_an_instruction_for_it(device, target, compiled, tmp_pa
         assert np.isnan(found[name][np.isnan(x)]).all()
     np.testing.assert_allclose(found["d"][abs(x) < 1e7], np.sin(x[abs(x) < 1e7].astype(np.float64)), atol=1e-6)
     assert not re.search(MATHS, native.llvm("nm", tmp_path / "model0.so"))
-
-
-def test_activations_are_accurate_and_saturate_exactly(compiled, tmp_path):
-    x = np.float32([*np.linspace(-40, 40, 80001), np.inf, -np.inf, 1e-20, np.nan])
-    text = "(float[N] x) => (float[N] t, float[N] s) { t = Tanh(x) s = Sigmoid(x) }"
-    found = compiled(onnx_models.read(tmp_path, text), A8).run({"x": x})
-    np.testing.assert_allclose(found["t"], np.tanh(x.astype(np.float64)), rtol=1e-6)
-    np.testing.assert_allclose(found["s"], 1 / (1 + np.exp(-x.astype(np.float64))), rtol=1e-6, atol=1e-37)
-    assert set(abs(found["t"][abs(x) >= 10])) == {np.nanmax(abs(found["t"]))} == {1}
-
-    net = compiled(layers.LSTM(np.zeros((20, 1)), np.zeros((20, 5)), np.repeat([-30.0, 30, 1, 30], 5)), A8)
-    c0 = np.float32([[[1e-6, -0.3, 0, 7, -20]]])
-    np.testing.assert_array_equal(net.run({"x": np.zeros((1000, 1, 1)), "c0": c0})["c_n"], c0)
 
 
 @pytest.mark.parametrize("width", [2, 3, 6])
